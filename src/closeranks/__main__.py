@@ -1,0 +1,3 @@
+from closeranks.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Every private torch name that closeranks uses, and every difference between torch versions."""
