@@ -1,0 +1,207 @@
+"""The worker's side of a ring."""
+
+import mmap
+import os
+import socket
+import sys
+import threading
+from collections.abc import Iterable, Sequence
+from time import time_ns
+from types import CodeType, FrameType
+from typing import Any, Protocol
+from zlib import crc32
+
+import msgspec
+
+from closeranks.recorder import layout
+from closeranks.recorder.layout import CALL_HEAD, CALL_OFFSET, CALL_ROOM, CHECKSUM, END, RESULT, SLOT_SIZE
+from closeranks.recorder.records import Group, Identity, Outcome, Site, spans_of
+from closeranks.recorder.ring import Ring
+from closeranks.recorder.sites import users_frame
+
+_TENSORS_KEPT = 6
+_encode = msgspec.msgpack.Encoder(enc_hook=int).encode  # The hook takes NumPy's and torch's integers.
+
+
+class TensorLike(Protocol):
+    @property
+    def shape(self) -> Sequence[int]: ...
+    @property
+    def dtype(self) -> Any: ...
+
+
+class _TypeNames(dict[Any, str]):
+    def __missing__(self, dtype: Any) -> str:
+        self[dtype] = str(dtype).removeprefix("torch.")
+        return self[dtype]
+
+
+_type_names = _TypeNames()
+
+
+def _text(value: str) -> str:
+    """A file or host name may hold bytes that are not UTF-8."""
+    return value.encode(errors="replace").decode()
+
+
+class Recorder:
+    """Writes one process's operations. Every method may be called from any thread, and none does I/O.
+
+    `fd` is a `Ring`'s descriptor, which stays the caller's to close. Without it the ring is private, and
+    `self.ring` reads it.
+    """
+
+    def __init__(self, fd: int | None = None) -> None:
+        self.ring = Ring() if fd is None else Ring.attach(fd)
+        self._memory = mmap.mmap(self.ring.fd, 0)
+        self._header = layout.header_of(memoryview(self._memory))
+        self._capacity = self._header[layout.CAPACITY]
+        self._slots = layout.HEADER_SIZE + self._header[layout.TABLE_SIZE]
+        self._lock = threading.RLock()  # A signal handler or a finaliser may issue an operation.
+        self._term, self._step, self._attempt = 0, -1, 0
+        self._groups: dict[Group, int] = {}
+        self._group_names: list[str] = []
+        self._counts: dict[str | tuple[str, str, int | None], int] = {}
+        self._sites: dict[Site, int] = {}
+        # Hashing a code object is slow, so the key is its id, and the value keeps it alive.
+        self._places: dict[tuple[int, int], tuple[int, CodeType]] = {}
+        self._identity: Identity | None = None
+        self.identify(rank=None, world_size=0)
+
+    def identify(
+        self, *, rank: int | None, world_size: int, host: str | None = None, pid: int | None = None
+    ) -> None:
+        """Say who writes. The latest call holds for the whole ring."""
+        identity = Identity(rank, world_size, _text(host or socket.gethostname()), pid or os.getpid())
+        with self._lock:
+            if identity != self._identity and self._append(identity):
+                self._identity = identity
+
+    def enter_term(self, term: int) -> None:
+        """Restart every sequence number, if `term` is a new one. Declared groups stay valid."""
+        with self._lock:
+            if term != self._term:
+                self._counts.clear()
+            self._header[layout.TERM] = self._term = term
+
+    def enter_step(self, step: int, attempt: int = 0) -> None:
+        with self._lock:
+            self._header[layout.STEP] = self._step = step
+            self._header[layout.ATTEMPT] = self._attempt = attempt
+
+    def declare_group(
+        self,
+        name: str,
+        description: str,
+        members: Iterable[int],
+        *,
+        comm_lib: str = "",
+        comm_lib_version: str = "",
+    ) -> int:
+        """Return the handle that `begin` takes. Declaring the same again costs no room.
+
+        Once the table is full (thousands of groups) the handle is -1, and its operations go unrecorded:
+        the recorder never stops a job.
+        """
+        group = Group(name, description, spans_of(members), comm_lib, comm_lib_version)
+        with self._lock:
+            if group not in self._groups and self._append(group):
+                self._groups[group] = len(self._group_names)
+                self._group_names.append(name)
+            return self._groups.get(group, -1)
+
+    def begin(
+        self,
+        group: int,
+        op: str,
+        inputs: Sequence[TensorLike] = (),
+        outputs: Sequence[TensorLike] = (),
+        *,
+        root: int | None = None,
+        peer: int | None = None,
+        reduction: str | None = None,
+    ) -> int:
+        """Record that an operation is being issued, and return its token.
+
+        Call it before the operation can block. "send" and "recv" are point-to-point and take `peer`, which
+        is None for a receive from any rank. Of the tensors, only the first few shapes and types are kept.
+        """
+        if group < 0:
+            return -1
+        frame = users_frame(sys._getframe(1))
+        ins = [(tensor.shape, _type_names[tensor.dtype]) for tensor in inputs[:_TENSORS_KEPT]]
+        outs = (
+            ins
+            if outputs is inputs
+            else [(tensor.shape, _type_names[tensor.dtype]) for tensor in outputs[:_TENSORS_KEPT]]
+        )
+        name = self._group_names[group]
+        stream = (name, op, peer) if op == "send" or op == "recv" else name
+        with self._lock:
+            site = -1 if frame is None else self._site_of(frame)
+            seq = self._counts[stream] = self._counts.get(stream, 0) + 1
+            index = self._header[END]
+            fields = (
+                index, self._term, self._step, self._attempt, group, seq, op, ins, outs,
+                len(inputs), len(outputs), root, peer, reduction, site, time_ns(),
+            )  # fmt: skip
+            call = _encode(fields)
+            if len(call) > CALL_ROOM:
+                call = _shortened(fields)
+            call = CALL_HEAD.pack(crc32(call), len(call)) + call
+            start = self._slots + index % self._capacity * SLOT_SIZE + CALL_OFFSET
+            self._memory[start : start + len(call)] = call
+            self._header[END] = index + 1
+        return index
+
+    def finish(self, token: int, *, at_ns: int | None = None, device_ns: int | None = None) -> None:
+        """Record success, at `at_ns` on the clock of `time.time_ns` (by default, now)."""
+        self._settle(token, Outcome.FINISHED, at_ns, device_ns)
+
+    def fail(self, token: int, *, at_ns: int | None = None) -> None:
+        """Record that the operation raised or was abandoned."""
+        self._settle(token, Outcome.FAILED, at_ns, None)
+
+    def _settle(self, token: int, outcome: Outcome, at_ns: int | None, device_ns: int | None) -> None:
+        result = RESULT.pack(outcome, token, at_ns or time_ns(), -1 if device_ns is None else device_ns)
+        start = self._slots + token % self._capacity * SLOT_SIZE
+        with self._lock:
+            if token >= 0 and token >= self._header[END] - self._capacity:  # Else its slot was reused.
+                self._memory[start : start + CALL_OFFSET] = CHECKSUM.pack(crc32(result)) + result
+
+    def _site_of(self, frame: FrameType) -> int:
+        code = frame.f_code
+        place = (id(code), frame.f_lasti)
+        if known := self._places.get(place):
+            return known[0]
+        site = Site(_text(code.co_filename), frame.f_lineno or 0, code.co_name)
+        # Half of the table is kept for groups, which matter more.
+        if site not in self._sites and self._append(site, limit=self._header[layout.TABLE_SIZE] // 2):
+            self._sites[site] = len(self._sites)
+        if len(self._places) > 65536:  # Code that is compiled again and again must not pile up.
+            self._places.clear()
+        self._places[place] = (self._sites.get(site, -1), code)
+        return self._places[place][0]
+
+    def _append(self, entry: Identity | Group | Site, limit: int | None = None) -> bool:
+        data = _encode(entry)
+        data = layout.ENTRY_LENGTH.pack(len(data)) + data
+        used = self._header[layout.TABLE_USED]
+        if used + len(data) > (limit or self._header[layout.TABLE_SIZE]):
+            return False
+        start = layout.HEADER_SIZE + used
+        self._memory[start : start + len(data)] = data
+        self._header[layout.TABLE_USED] = used + len(data)
+        return True
+
+
+def _shortened(fields: tuple[Any, ...]) -> bytes:
+    """Encode a call that overflows its slot, with fewer tensors and at last with shorter names."""
+    head, (op, inputs, outputs), middle = fields[:6], fields[6:9], fields[9:13]
+    reduction, tail = fields[13], fields[14:]
+    for kept in (3, 2, 1):
+        call = _encode((*head, op, inputs[:kept], outputs[:kept], *middle, reduction, *tail))
+        if len(call) <= CALL_ROOM:
+            return call
+    op, reduction = (name and name.encode()[:48].decode(errors="ignore") for name in (op, reduction))
+    return _encode((*head, op, (), (), *middle, reduction, *tail))
