@@ -1,0 +1,162 @@
+"""The wire format, free of I/O: a fixed header, then one message as MessagePack.
+
+A connection opens with Challenge, Hello, Welcome, in which each side proves that it has the token
+without sending it. After that the connecting side sends requests and gets one reply to each, in order.
+"""
+
+import hmac
+import struct
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+
+from .addresses import Size
+from .errors import MalformedFrame
+from .spans import Spans
+
+MAGIC = b"clr"
+VERSION = 1
+HEADER = struct.Struct("<3sBI")
+MAX_BODY = 1 << 20
+MAX_HANDSHAKE_BODY = 512
+MAX_ROWS = 32768
+MAX_NOTIFICATION = 64 << 10
+MAX_WINDOW = 1 << 30
+
+Nonce = Annotated[bytes, msgspec.Meta(min_length=16, max_length=16)]
+
+
+class _Message(msgspec.Struct, tag=True, array_like=True, frozen=True):
+    pass
+
+
+class Challenge(_Message, frozen=True):
+    peer_id: str
+    nonce: Nonce
+
+
+class Hello(_Message, frozen=True):
+    peer_id: str
+    nonce: Nonce
+    proof: bytes
+
+
+class Welcome(_Message, frozen=True):
+    proof: bytes
+
+
+class Transfer(_Message, frozen=True):
+    """Read or write (region, offset, length) rows.
+
+    With a ``window``, the bytes lie at that offset in the connection's window. Without one they follow
+    the reply on the connection, and a write is answered a second time when all have arrived.
+    """
+
+    write: bool
+    rows: bytes
+    window: Size | None = None
+
+
+class OpenWindow(_Message, frozen=True):
+    """Comes with a descriptor of memory through which later transfers pass.
+
+    ``beside`` names a region for a window in device memory, which is mapped for that region's device.
+    """
+
+    nbytes: Annotated[int, msgspec.Meta(ge=1, le=MAX_WINDOW)]
+    beside: Size | None
+
+
+class Hold(_Message, frozen=True):
+    """Pin a region. With ``map``, ask for its memory too, unless its number is among ``mapped``."""
+
+    region: Size
+    map: bool
+    mapped: list[Size]
+
+
+class Held(_Message, frozen=True):
+    """``gone`` lists the asker's mappings that the owner has dropped."""
+
+    pin: Size
+    memory: Size | None
+    nbytes: Size
+    gone: list[Size]
+
+
+class Release(_Message, frozen=True):
+    pin: Size
+
+
+class Released(_Message, frozen=True):
+    intact: bool
+
+
+class Notify(_Message, frozen=True):
+    payload: Annotated[bytes, msgspec.Meta(min_length=1, max_length=MAX_NOTIFICATION)]
+
+
+class Watch(_Message, frozen=True):
+    """Ask for the bulletin, after waiting up to ``wait`` seconds for one other than number ``seen``."""
+
+    seen: Size
+    wait: Annotated[float, msgspec.Meta(ge=0, le=60)]
+
+
+class Bulletin(_Message, frozen=True):
+    serial: Size
+    payload: bytes
+
+
+class Done(_Message, frozen=True):
+    pass
+
+
+class Refusal(_Message, frozen=True):
+    reason: str
+
+
+Request = Transfer | OpenWindow | Hold | Release | Notify | Watch
+Message = Challenge | Hello | Welcome | Request | Held | Released | Bulletin | Done | Refusal
+
+_decoder: "msgspec.msgpack.Decoder[Any]" = msgspec.msgpack.Decoder(Message)
+
+
+def encode(message: Message) -> bytes:
+    body = msgspec.msgpack.encode(message)
+    return HEADER.pack(MAGIC, VERSION, len(body)) + body
+
+
+def body_length(header: bytes, limit: int) -> int:
+    magic, version, length = HEADER.unpack(header)
+    if magic != MAGIC:
+        raise MalformedFrame(f"malformed frame: it starts with {magic!r}")
+    if version != VERSION:
+        raise MalformedFrame(f"malformed frame: protocol version {version}, where {VERSION} is spoken")
+    if length > limit:
+        raise MalformedFrame(f"malformed frame: {length} bytes, over the limit of {limit}")
+    return int(length)
+
+
+def decode(body: bytes) -> Message:
+    try:
+        message: Message = _decoder.decode(body)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise MalformedFrame(f"malformed frame: {ascii(str(error))[:200]}") from None
+    return message
+
+
+def pack_rows(rows: Spans) -> bytes:
+    return rows.astype("<i8").tobytes()
+
+
+def unpack_rows(data: bytes) -> Spans:
+    if len(data) % 24 or len(data) > 24 * MAX_ROWS:
+        raise MalformedFrame(f"malformed frame: {len(data)} bytes are not a list of ranges")
+    return np.frombuffer(data, "<i8").astype(np.int64).reshape(-1, 3)
+
+
+def proof(token: bytes, role: bytes, challenge: Challenge, nonce: bytes) -> bytes:
+    """What only a holder of the token can compute, for one role on one connection."""
+    return hmac.digest(token, role + challenge.nonce + nonce + challenge.peer_id.encode(), "sha256")

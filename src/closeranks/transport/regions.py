@@ -1,0 +1,181 @@
+"""An endpoint's registered memory, and who is using it."""
+
+import itertools
+import threading
+import time
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from .addresses import Descriptor
+from .errors import Refused
+from .memory import Buffer, Shareable
+from .spans import Spans
+
+
+class User(Protocol):
+    """A connection that is moving a region's bytes."""
+
+    def cut(self) -> None: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Lease:
+    """A peer's pin on a region. A peer that has ``mapped`` it reads without the owner's help."""
+
+    region: "Region"
+    expires: float
+    mapped: bool
+
+
+class Region:
+    """Registered memory. The endpoint keeps it alive until it is unregistered."""
+
+    def __init__(self, table: "RegionTable", number: int, buffer: Buffer, writable: bool, pin_timeout: float):
+        owner = buffer.owner
+        whole = isinstance(owner, Shareable) and owner.address == buffer.address and owner.fd is not None
+        self.descriptor = Descriptor(
+            peer_id=table.peer_id,
+            region=number,
+            offset=0,
+            nbytes=buffer.nbytes,
+            cuda=buffer.device is not None,
+            shareable=whole,
+        )
+        self._table = table
+        self._writable = writable
+        self._pin_timeout = pin_timeout
+        self._users: set[User] = set()
+        self._leases: set[Lease] = set()
+        self._abandoned = False
+
+    def unregister(self) -> None:
+        """Make the descriptor stale. Transfers in flight fail, and none writes after this returns."""
+        self._table.remove(self, unless_pinned=False)
+
+    def retire(self) -> bool:
+        """Unregister, unless a peer holds a pin that has not expired. Says whether it did."""
+        return self._table.remove(self, unless_pinned=True)
+
+    @property
+    def exposed(self) -> bool:
+        """Whether a peer may still be reading through a mapping of its own.
+
+        Such a peer is promised bytes that do not change. Drop exposed memory; do not reuse it.
+        """
+        with self._table.changed:
+            return self._abandoned or any(lease.mapped for lease in self._leases)
+
+
+def _stale(number: int) -> Refused:
+    return Refused(f"stale descriptor: region {number} is not registered")
+
+
+class RegionTable:
+    """Checks every request against what is registered. Safe to use from any thread."""
+
+    def __init__(self, peer_id: str) -> None:
+        self.peer_id = peer_id
+        self.changed = threading.Condition()
+        self._entries: dict[int, tuple[Region, Buffer]] = {}
+        self._numbers = itertools.count(1)
+        self._exported: weakref.WeakKeyDictionary[Shareable, int] = weakref.WeakKeyDictionary()
+
+    def add(self, buffer: Buffer, *, writable: bool, pin_timeout: float) -> Region:
+        with self.changed:
+            number = next(self._numbers)
+            region = Region(self, number, buffer, writable, pin_timeout)
+            self._entries[number] = region, buffer
+            return region
+
+    def remove(self, region: Region, *, unless_pinned: bool) -> bool:
+        with self.changed:
+            if unless_pinned and any(lease.expires > time.monotonic() for lease in region._leases):
+                return False
+            self._entries.pop(region.descriptor.region, None)
+            for user in region._users:
+                user.cut()
+            self.changed.wait_for(lambda: not region._users)
+            return True
+
+    def clear(self) -> None:
+        with self.changed:
+            for region, _ in list(self._entries.values()):
+                region.unregister()
+
+    def _entry(self, number: int) -> tuple[Region, Buffer]:
+        if number not in self._entries:
+            raise _stale(number)
+        return self._entries[number]
+
+    def device_of(self, number: int) -> int | None:
+        with self.changed:
+            return self._entry(number)[1].device
+
+    @contextmanager
+    def using(self, rows: Spans, user: User, *, write: bool) -> Iterator[tuple[Spans, int | None]]:
+        """Turn (region, offset, length) rows into (address, length) rows, valid inside the block.
+
+        Also yields a CUDA device, if any of the memory is on one.
+        """
+        numbers, index = np.unique(rows[:, 0], return_inverse=True)
+        offsets, lengths = rows[:, 1], rows[:, 2]
+        with self.changed:
+            entries = [self._entry(number) for number in numbers.tolist()]
+            if write and not all(region._writable for region, _ in entries):
+                raise Refused("the memory was not registered as writable")
+            bases = np.array([buffer.address for _, buffer in entries], np.int64)[index]
+            sizes = np.array([buffer.nbytes for _, buffer in entries], np.int64)[index]
+            outside = (offsets < 0) | (lengths < 0) | (offsets > sizes) | (lengths > sizes - offsets)
+            if outside.any():
+                row = int(outside.argmax())
+                raise Refused(
+                    f"offset {offsets[row]} and length {lengths[row]} are out of bounds "
+                    f"for region {rows[row, 0]}, which has {sizes[row]} bytes"
+                )
+            for region, _ in entries:
+                region._users.add(user)
+        try:
+            device = next((buffer.device for _, buffer in entries if buffer.device is not None), None)
+            yield np.column_stack((bases + offsets, lengths)), device
+        finally:
+            with self.changed:
+                for region, _ in entries:
+                    region._users.discard(user)
+                self.changed.notify_all()
+
+    def lease(self, number: int, *, mapped: bool) -> tuple[Lease, Shareable | None]:
+        """Pin a region, and return its memory too if the peer wants to map it and can."""
+        with self.changed:
+            region, buffer = self._entry(number)
+            mapped = mapped and region.descriptor.shareable
+            lease = Lease(region, time.monotonic() + region._pin_timeout, mapped)
+            region._leases.add(lease)
+            return lease, buffer.owner if mapped else None
+
+    def end_lease(self, lease: Lease, *, released: bool) -> bool:
+        """End a pin, and say whether its region is still registered.
+
+        A lost connection does not prove that the peer has stopped reading; only a release does.
+        """
+        with self.changed:
+            lease.region._leases.discard(lease)
+            lease.region._abandoned |= lease.mapped and not released
+            return lease.region.descriptor.region in self._entries
+
+    def export_number(self, memory: Shareable) -> int:
+        """A number that outlasts one registration, so that peers can keep their mappings."""
+        with self.changed:
+            if memory not in self._exported:
+                self._exported[memory] = next(self._numbers)
+            return self._exported[memory]
+
+    def dropped(self, numbers: list[int]) -> list[int]:
+        """Those of the export numbers whose memory this process no longer has."""
+        with self.changed:
+            alive = set(self._exported.values())
+        return [number for number in numbers if number not in alive]
