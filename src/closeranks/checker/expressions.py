@@ -4,7 +4,7 @@ import ast
 import builtins
 from collections import deque
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 from closeranks.checker.observer import Call, Observer
 from closeranks.checker.rules import MPU_GROUPS
@@ -56,29 +56,15 @@ class Expressions:
         self.functions: dict[Name, list[Scope]] = {}
         self.deferred: deque[tuple[Function, Scope]] = deque()
         self._function_scopes: dict[Function, Scope] = {}
-        self._handlers: dict[type, Callable[[Any], Values]] = {
-            ast.Name: self._name,
-            ast.Attribute: self._attribute,
-            ast.Constant: self._constant,
-            ast.Call: self._call,
-            ast.Subscript: self._subscript,
-            ast.IfExp: self._conditional,
-            ast.BoolOp: self._short_circuit,
-            ast.NamedExpr: self._walrus,
-            ast.JoinedStr: self._format,
-            ast.BinOp: self._operator,
-            ast.Lambda: self._lambda,
-            **dict.fromkeys((ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp), self._comprehension),
-        }
 
     def value(self, node: ast.expr) -> Values:
         """Evaluate an expression whose result the caller keeps track of."""
-        return self._handlers.get(type(node), self._other)(node)
+        return self._HANDLERS.get(type(node), Expressions._other)(self, node)
 
     def use(self, node: ast.expr) -> Values:
         """Evaluate an expression whose result goes out of sight."""
-        values = self._handlers.get(type(node), self._other)(node)
-        if values is not UNKNOWN:
+        values = self._HANDLERS.get(type(node), Expressions._other)(self, node)
+        if values is not UNKNOWN and type(node) is not ast.Constant:
             self.observer.escaped(node, values, self.scope)
         return values
 
@@ -149,8 +135,8 @@ class Expressions:
         return UNKNOWN
 
     def _constant(self, node: ast.Constant) -> Values:
-        if isinstance(node.value, str):
-            return one(Text(node.value))
+        if type(node.value) is str:
+            return frozenset((Text(node.value),))
         return NONE if node.value is None else UNKNOWN
 
     def _name(self, node: ast.Name) -> Values:
@@ -275,12 +261,16 @@ class Expressions:
             return UNKNOWN
         if self.observer.called(call, self.scope):
             self.scope.state.warned = True
-        return union(self._result(function, call) for function in names(callee)) - UNKNOWN or UNKNOWN
+        return union([self._result(function, call) for function in names(callee)]) - UNKNOWN or UNKNOWN
 
     def _result(self, function: Name, call: Call) -> Values:
         for scope in self.functions.get(function, ()):
             if scope.parent is self.scope:
                 merge(scope.at_calls, self.scope.state.bindings)
+        if function.dotted.endswith("Warning"):  # an instance, to be given to `warnings.warn`
+            return one(function)
+        if function.root:
+            return self._with_late(NOTHING, [function], _RESULT)
         first = call.argument(0, "name") or NOTHING
         match function.dotted:
             case "builtins.getattr" if len(call.positional) > 1:
@@ -299,9 +289,7 @@ class Expressions:
                 return frozenset(Partial(name, len(call.positional) - 1, given) for name in names(first))
             case "typing.cast" if len(call.positional) == 2:
                 return call.positional[1]
-        if function.dotted.endswith("Warning"):  # an instance, to be given to `warnings.warn`
-            return one(function)
-        return self._with_late(NOTHING, [function], _RESULT)
+        return NOTHING
 
     def _modules(self, texts: Values, package: Values | None = None) -> Values:
         found: set[Value] = set()
@@ -314,3 +302,18 @@ class Expressions:
                 start = self.imports.layout.imported(anchor, self.module)
                 found.add(Layout.relative(start, True, len(text) - len(module), module))
         return frozenset(found) or UNKNOWN
+
+    _HANDLERS: ClassVar[dict[type, Callable[[Any, Any], Values]]] = {
+        ast.Name: _name,
+        ast.Attribute: _attribute,
+        ast.Constant: _constant,
+        ast.Call: _call,
+        ast.Subscript: _subscript,
+        ast.IfExp: _conditional,
+        ast.BoolOp: _short_circuit,
+        ast.NamedExpr: _walrus,
+        ast.JoinedStr: _format,
+        ast.BinOp: _operator,
+        ast.Lambda: _lambda,
+        **dict.fromkeys((ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp), _comprehension),
+    }

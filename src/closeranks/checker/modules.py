@@ -72,7 +72,7 @@ class Modules:
         walk = Walk(self.layout.name_of(path), path.stem == "__init__", self, Observer())
         walk.top_level(source.tree)
         module.bindings, module.stars = walk.scope.state.bindings, walk.stars
-        module.exported = _exported(source.tree)
+        module.exported = _exported(source.tree) if "__all__" in source.text else None
         module.may_warn = any(word in source.text for word in self.rules.warning_words)
 
     def starred(self, module: Name, name: str) -> Values:
@@ -98,6 +98,15 @@ class Modules:
             return union(self.starred(star, attribute) for star in module.stars)
         finally:
             self._searching.remove((name, attribute))
+
+    def is_module(self, name: Name) -> bool:
+        return bool(name.root) and Layout.exists(name)
+
+    def is_opaque(self, name: Name) -> bool:
+        """Whether `name` is a class or value in a project's module, so that no re-export lies inside it."""
+        owner, _, last = name.dotted.rpartition(".")
+        module = self.get(Name(owner, name.root)) if owner else None
+        return module is not None and module.bindings.get(last) == one(name) and self.get(name) is None
 
     def targets(self, name: Name) -> Values:
         """What `name` stands for once every re-export on the way is followed."""

@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -9,12 +10,14 @@ from closeranks.checker.model import Announcement, Read
 from closeranks.checker.modules import Modules
 from closeranks.checker.observer import Call, Observer
 from closeranks.checker.rules import Rule, canonical
-from closeranks.checker.scopes import Scope
+from closeranks.checker.scopes import Function, Scope
+from closeranks.checker.sieve import Sieve
 from closeranks.checker.sources import Source, SourceError, parse
 from closeranks.checker.statements import Walk
-from closeranks.checker.values import DYNAMIC, NONE, UNKNOWN, Name, Partial, Text, Values, names
+from closeranks.checker.values import DYNAMIC, NONE, UNKNOWN, Name, Partial, Text, Values, names, one
 
 _MOST_WALKS = 4
+_IMPORTERS = ("importlib", "sys.modules")
 _WARN = ("warnings.warn", "warnings.warn_explicit")
 _REMOVAL = re.compile(
     r"\bremov(?:ed|al)\s+(?:in|at|with|from)\s+(?:[\w-]+\s+){0,3}?v?(\d+(?:\.\d+)+)", re.IGNORECASE
@@ -29,7 +32,9 @@ class _Meaning:
     constants: list[tuple[str, Rule]] = field(default_factory=list)
     functions: list[Name] = field(default_factory=list)
     is_warning: bool = False
+    may_warn: bool = False  # `warnings.warn`, or a function in a module that mentions a fallback warning
     matters: bool = False
+    opaque: bool = False  # no attribute of it, at any depth, matters
 
 
 class Scanner:
@@ -38,6 +43,7 @@ class Scanner:
     def __init__(self, modules: Modules):
         self.modules = modules
         self._meanings: dict[Name | Partial, _Meaning] = {}
+        self._accessors: dict[Values, list[_Meaning]] = {}
         self._helpers: dict[Path, dict[Name, bool]] = {}
 
     def scan(self, path: Path, source: Source) -> tuple[list[Read], list[Announcement]]:
@@ -49,7 +55,7 @@ class Scanner:
             walk = Walk(self.modules.layout.name_of(path), path.stem == "__init__", self.modules, observer)
             walk.late = dict(late)
             walk.top_level(source.tree)
-            walk.bodies()
+            walk.bodies(self._wanted(walk, observer.lines, helpers))
             warning = {name: True for name, warns in walk.always_warn.items() if warns}
             if walk.late == late and warning == helpers:
                 break
@@ -57,20 +63,64 @@ class Scanner:
             helpers = self._helpers[path] = warning
         return sorted({read for reads in observer.reads.values() for read in reads}), observer.announced
 
+    def _wanted(
+        self, walk: Walk, lines: list[str], helpers: Iterable[Name]
+    ) -> Callable[[Function, Scope], bool]:
+        if walk.stars:
+            return lambda node, scope: True
+        words = {
+            name if name.isidentifier() else owner.dotted.rpartition(".")[2] for owner, name in walk.late
+        }
+        words |= {helper.dotted.rpartition(".")[2] for helper in helpers}
+        return Sieve(lines, words, self._leads_on).passes
+
+    def _leads_on(self, name: Name) -> bool:
+        """Whether a function that mentions `name` may come to a read or a warning through it."""
+        meaning = self.meaning(name)
+        if meaning.matters or meaning.may_warn:
+            return True
+        if any(
+            f.dotted.startswith(_IMPORTERS) or f.dotted == "sys" or self.modules.is_module(f)
+            for f in meaning.functions
+        ):
+            return True
+        while "." in name.dotted:  # as in `group.WORLD.size`
+            name = Name(name.dotted.rpartition(".")[0], name.root)
+            if self.accessors_in(one(name)):
+                return True
+        return False
+
     def meaning(self, value: Name | Partial) -> _Meaning:
         meaning = self._meanings.get(value)
         if meaning is None:
             meaning = self._meanings[value] = _Meaning()
-            self._fill(meaning, value, None)
+            if isinstance(value, Name) and self._in_opaque(value):  # `self.x.y`: most names in a file
+                meaning.functions, meaning.opaque = [value], True
+            else:
+                self._fill(meaning, value)
+                meaning.opaque = (
+                    isinstance(value, Name) and not meaning.matters and self.modules.is_opaque(value)
+                )
         return meaning
 
-    def _fill(self, meaning: _Meaning, value: Name | Partial, held: Partial | None) -> None:
-        if isinstance(value, Partial):
-            value, held = value.function, value
+    def _in_opaque(self, name: Name) -> bool:
+        owner = name.dotted.rpartition(".")[0]
+        return bool(owner and name.root) and self.meaning(Name(owner, name.root)).opaque
+
+    def accessors_in(self, values: Values) -> list[_Meaning]:
+        """The meanings among `values` that read global state."""
+        found = self._accessors.get(values)
+        if found is None:
+            meanings = [self.meaning(value) for value in values if isinstance(value, (Name, Partial))]
+            found = self._accessors[values] = [m for m in meanings if m.accessors or m.constants]
+        return found
+
+    def _fill(self, meaning: _Meaning, value: Name | Partial) -> None:
+        name, held = (value.function, value) if isinstance(value, Partial) else (value, None)
         rules = self.modules.rules
-        for target in self.modules.targets(value):
+        for target in self.modules.targets(name):
             if isinstance(target, Partial) and held is None:
-                self._fill(meaning, target, None)
+                self._fill(meaning, target)
             if not isinstance(target, Name):
                 continue
             dotted = canonical(target.dotted)
@@ -82,6 +132,11 @@ class Scanner:
                     meaning.accessors.append((dotted, rule, held))
             meaning.is_warning |= rules.is_warning(dotted)
             meaning.matters |= rules.knows(dotted)
+            home = self.modules.get(Name(target.dotted.rpartition(".")[0], target.root))
+            meaning.may_warn |= dotted in _WARN or (home is not None and home.may_warn)
+
+    def knows_helpers(self, path: Path) -> bool:
+        return bool(self._helpers[path])
 
     def always_warns(self, function: Name, caller: Path) -> bool:
         """Whether `function` is one of the project's own that warns on each of its paths."""
@@ -101,8 +156,8 @@ class Scanner:
 
 class _File(Observer):
     def __init__(self, scanner: Scanner, path: Path, source: Source):
-        self._scanner, self._path, self._source = scanner, path, source
-        self._lines: list[str] = []
+        self._scanner, self._path = scanner, path
+        self.lines = source.text.split("\n")
         # A loop's body is walked again with more knowledge, and the last walk stands.
         self.reads: dict[tuple[ast.expr, str], list[Read]] = {}
         self.announced: list[Announcement] = []
@@ -115,10 +170,10 @@ class _File(Observer):
         return sorted({value.text for value in values.union(*imported) if isinstance(value, Text)})
 
     def _meanings(self, values: Values) -> list[_Meaning]:
-        return [self._scanner.meaning(value) for value in values if isinstance(value, Name | Partial)]
+        return [self._scanner.meaning(value) for value in values if isinstance(value, (Name, Partial))]
 
     def loaded(self, node: ast.expr, values: Values, scope: Scope) -> Values:
-        for meaning in self._meanings(values):
+        for meaning in self._scanner.accessors_in(values):
             if meaning.constants:
                 self.reads[node, "load"] = [
                     self._read(node, scope, accessor, rule.warned or scope.state.warned)
@@ -128,18 +183,23 @@ class _File(Observer):
         return values
 
     def escaped(self, node: ast.expr, values: Values, scope: Scope) -> None:
+        meanings = self._scanner.accessors_in(values)
+        if not meanings:
+            return
+        if isinstance(node, ast.Call) and node.args and any(type(value) is Partial for value in values):
+            node = node.args[0]
         # It may be called at any time, so no warning here covers it.
-        reads = [
+        self.reads[node, "escape"] = [
             self._read(node, scope, accessor, rule.warned)
-            for meaning in self._meanings(values)
+            for meaning in meanings
             for accessor, rule, _ in meaning.accessors
             if rule.keyword is None
         ]
-        if reads:
-            self.reads[node, "escape"] = reads
 
     def called(self, call: Call, scope: Scope) -> bool:
         meanings = self._meanings(call.callee)
+        if not (self._scanner.knows_helpers(self._path) or any(m.matters or m.may_warn for m in meanings)):
+            return False
         accessors = [accessor for meaning in meanings for accessor in meaning.accessors]
         if accessors:
             self.reads[call.node, "call"] = [
@@ -170,8 +230,7 @@ class _File(Observer):
         return Read(self._path, *self._place(node), scope.label, accessor, warned)
 
     def _place(self, node: ast.expr) -> tuple[int, int]:
-        self._lines = self._lines or self._source.text.split("\n")
-        before = self._lines[min(node.lineno, len(self._lines)) - 1].encode()[: node.col_offset]
+        before = self.lines[min(node.lineno, len(self.lines)) - 1].encode()[: node.col_offset]
         return node.lineno, len(before.decode(errors="ignore")) + 1
 
 

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from closeranks.checker.model import Result
+from closeranks.diagnosis.terminal import safe_text
 
 FORMAT = 1
 
@@ -11,10 +12,6 @@ FORMAT = 1
 def _shown(path: Path) -> str:
     here = Path.cwd().resolve()
     return str(path.relative_to(here) if path.is_relative_to(here) else path)
-
-
-def printable(text: str) -> str:
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def _count(number: int, noun: str) -> str:
@@ -48,7 +45,7 @@ def as_text(result: Result, *, list_allowed: bool = False) -> str:
     lines += [*result.notes, summary(result)]
     if any(finding.kind == "new" for finding in result.findings):
         lines.append("Pass the group explicitly, or accept these reads with --update.")
-    return "\n".join(map(printable, lines))
+    return "\n".join(map(safe_text, lines))
 
 
 def as_json(result: Result) -> str:
@@ -73,7 +70,7 @@ def as_annotations(result: Result) -> str:
 
 
 def _data(text: str) -> str:
-    return printable(text.replace("%", "%25").replace("\r", "%0D").replace("\n", "%0A"))
+    return safe_text(text.replace("%", "%25").replace("\r", "%0D").replace("\n", "%0A"))
 
 
 def _property(text: str) -> str:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from fnmatch import translate
+from functools import lru_cache
 
 from closeranks.checker.values import DYNAMIC
 
@@ -73,6 +74,7 @@ _SPELLINGS = [
 ]
 
 
+@lru_cache(maxsize=256)
 def canonical(dotted: str) -> str:
     """The one spelling under which an object is reported."""
     if dotted.startswith(("torch.distributed.", "megatron.", "closeranks.")):

@@ -111,8 +111,6 @@ def _scan(files: dict[Path, None], modules: Modules, result: Result) -> list[Ann
             result.files += 1
             result.reads += reads
             announcements += announced
-        if result.files % 200 == 0:
-            gc.collect(0)
     return announcements
 
 

@@ -90,22 +90,30 @@ def parameters(arguments: ast.arguments) -> list[ast.arg]:
 
 def assigned_names(body: Iterable[ast.AST]) -> Iterator[str]:
     """The names that statements bind, which are local throughout their function."""
-    for node in body:
-        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-            yield node.name
-        elif isinstance(node, ast.Import | ast.ImportFrom):
-            yield from (alias.asname or alias.name.partition(".")[0] for alias in node.names)
-        elif isinstance(node, ast.Assign | ast.Delete):
-            yield from _target_names(node.targets)
-        elif isinstance(node, ast.AnnAssign | ast.AugAssign):
-            yield from _target_names([node.target])
-        elif not isinstance(node, ast.Expr | ast.Return):
-            if isinstance(node, ast.For | ast.AsyncFor):
+    pending = list(body)
+    while pending:
+        match node := pending.pop():
+            case ast.Assign() | ast.Delete():
+                yield from _target_names(node.targets)
+            case ast.Expr() | ast.Return() | ast.Assert():
+                pass
+            case ast.If() | ast.While():
+                pending += node.body + node.orelse
+            case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
+                yield node.name
+            case ast.Import() | ast.ImportFrom():
+                yield from (alias.asname or alias.name.partition(".")[0] for alias in node.names)
+            case ast.AnnAssign() | ast.AugAssign():
                 yield from _target_names([node.target])
-            elif isinstance(node, ast.With | ast.AsyncWith):
+            case ast.For() | ast.AsyncFor():
+                yield from _target_names([node.target])
+                pending += node.body + node.orelse
+            case ast.With() | ast.AsyncWith():
                 yield from _target_names(item.optional_vars for item in node.items if item.optional_vars)
-            for block in ("body", "orelse", "handlers", "finalbody", "cases"):
-                yield from assigned_names(getattr(node, block, ()))
+                pending += node.body
+            case _:
+                for block in ("body", "orelse", "handlers", "finalbody", "cases"):
+                    pending += getattr(node, block, ())
 
 
 def _target_names(targets: Iterable[ast.expr]) -> Iterator[str]:

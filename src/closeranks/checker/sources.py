@@ -17,6 +17,7 @@ from closeranks.checker.values import Name
 LARGEST_FILE = 16 << 20
 _PROJECT_MARKS = ("pyproject.toml", "setup.py", "setup.cfg", ".git")
 _INSTALLED = ("site-packages", "dist-packages")
+_DOT_IN_FOLDER = "\N{ONE DOT LEADER}"  # so that a folder such as `v1.2` stays one part of a dotted name
 _BOMS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -171,18 +172,26 @@ class Layout:
         parts, root = importer.dotted.split("."), Path(importer.root)
         climb = level - is_package
         while climb >= len(parts) and root.name:
-            parts, root = [root.name.replace(".", "\N{ONE DOT LEADER}"), *parts], root.parent
+            parts, root = [root.name.replace(".", _DOT_IN_FOLDER), *parts], root.parent
         kept = parts[: max(len(parts) - climb, 0)]
         return Name(".".join([*kept, module] if module else kept), str(root))
 
     @staticmethod
+    def exists(module: Name) -> bool:
+        """Whether it is a module or a package, with or without `__init__.py`."""
+        return _exists(_base(module)) or _exists(f"{_base(module)}.py")
+
+    @staticmethod
     def file_of(module: Name) -> Path | None:
-        parts = [part.replace("\N{ONE DOT LEADER}", ".") for part in module.dotted.split(".")]
-        base = Path(module.root, *parts)
-        return next((path for path in (base / "__init__.py", Path(f"{base}.py")) if _exists(path)), None)
+        base = _base(module)
+        return next((Path(path) for path in (f"{base}/__init__.py", f"{base}.py") if _exists(path)), None)
 
 
-def _exists(path: Path) -> bool:
+def _base(module: Name) -> str:
+    return module.root + "/" + module.dotted.replace(".", "/").replace(_DOT_IN_FOLDER, ".")
+
+
+def _exists(path: Path | str) -> bool:
     return os.path.exists(path)  # noqa: PTH110 - unlike Path.exists, false where permission is refused
 
 

@@ -2,7 +2,7 @@
 
 import ast
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, ClassVar
 
 from closeranks.checker.expressions import Expressions, Imports
 from closeranks.checker.observer import Observer
@@ -25,39 +25,21 @@ class Walk(Expressions):
         self._lineage: dict[Name, Values] = {}
         self._loops: list[tuple[list[State], list[State]]] = []
         self._tries: list[list[State]] = []
-        self._statements: dict[type, Callable[[Any], None]] = {
-            ast.Expr: self._expression,
-            ast.Assign: self._assignment,
-            ast.AnnAssign: self._assignment,
-            ast.AugAssign: self._augmented,
-            ast.Delete: self._delete,
-            ast.Import: self._import,
-            ast.ImportFrom: self._import_from,
-            ast.ClassDef: self._class,
-            ast.If: self._if,
-            ast.Match: self._match,
-            ast.Assert: self._assert,
-            ast.Return: self._return,
-            ast.Raise: self._raise,
-            **dict.fromkeys((ast.FunctionDef, ast.AsyncFunctionDef), self._function),
-            **dict.fromkeys((ast.For, ast.AsyncFor, ast.While), self._loop),
-            **dict.fromkeys((ast.With, ast.AsyncWith), self._with),
-            **dict.fromkeys((ast.Try, ast.TryStar), self._try),
-            **dict.fromkeys((ast.Break, ast.Continue), self._jump),
-            **dict.fromkeys((ast.Global, ast.Nonlocal), self._declaration),
-        }
 
     def top_level(self, tree: ast.Module) -> None:
         self._block(tree.body)
 
-    def bodies(self) -> None:
-        """Walk each function, outer ones first. None counts as warned when it starts."""
+    def bodies(self, wanted: Callable[[Function, Scope], bool]) -> None:
+        """Walk each `wanted` function, outer ones first. None counts as warned when it starts."""
         while self.deferred:
             node, self.scope = self.deferred.popleft()
-            self._body(node, self.scope)
-        for node, (slots, values, scope) in self.stored.items():
+            if wanted(node, self.scope):
+                self._body(node, self.scope)
+            else:
+                self.always_warn[self.scope.name] = False
+        for source, (slots, values, scope) in self.stored.items():
             if self.late_used.isdisjoint(slots):  # kept on an object, and called in some other file
-                self.observer.escaped(node, values, scope)
+                self.observer.escaped(source, values, scope)
 
     def _body(self, node: Function, scope: Scope) -> None:
         if isinstance(node, ast.Lambda):
@@ -71,9 +53,9 @@ class Walk(Expressions):
 
     def _block(self, body: Iterable[ast.stmt]) -> None:
         for statement in body:
-            handler = self._statements.get(type(statement))
+            handler = self._STATEMENTS.get(type(statement))
             if handler is not None:
-                handler(statement)
+                handler(self, statement)
             if self._tries:
                 self._tries[-1].append(self.scope.state.copy())
 
@@ -272,6 +254,28 @@ class Walk(Expressions):
             final = self._branch(join(interrupted, after), node.finalbody)
             final.warned |= after.warned
             final.live &= after.live
+
+    _STATEMENTS: ClassVar[dict[type, Callable[[Any, Any], None]]] = {
+        ast.Expr: _expression,
+        ast.Assign: _assignment,
+        ast.AnnAssign: _assignment,
+        ast.AugAssign: _augmented,
+        ast.Delete: _delete,
+        ast.Import: _import,
+        ast.ImportFrom: _import_from,
+        ast.ClassDef: _class,
+        ast.If: _if,
+        ast.Match: _match,
+        ast.Assert: _assert,
+        ast.Return: _return,
+        ast.Raise: _raise,
+        **dict.fromkeys((ast.FunctionDef, ast.AsyncFunctionDef), _function),
+        **dict.fromkeys((ast.For, ast.AsyncFor, ast.While), _loop),
+        **dict.fromkeys((ast.With, ast.AsyncWith), _with),
+        **dict.fromkeys((ast.Try, ast.TryStar), _try),
+        **dict.fromkeys((ast.Break, ast.Continue), _jump),
+        **dict.fromkeys((ast.Global, ast.Nonlocal), _declaration),
+    }
 
 
 def _unpacked(target: ast.expr, source: ast.expr) -> list[tuple[ast.expr, ast.expr]] | None:

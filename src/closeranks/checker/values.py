@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from enum import Enum
+from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
 DYNAMIC = "<dynamic>"
@@ -61,6 +62,7 @@ def names(values: Values) -> list[Name]:
     return [value for value in values if type(value) is Name]
 
 
+@lru_cache(maxsize=4096)
 def attribute(values: Values, name: str) -> Values:
     """The values of `x.name`."""
     owners = [owner for owner in names(values) if owner.dotted.count(".") < _LONGEST_NAME]

@@ -28,6 +28,7 @@ def command(
 ) -> None:
     """Find reads of global process groups, importing nothing. Exit 0 clean, 1 findings, 2 unusable input."""
     from closeranks.checker import UnusableInputError, check, report
+    from closeranks.diagnosis.terminal import safe_text
 
     if as_json and github:
         raise typer.BadParameter("give --json or --github, not both")
@@ -41,7 +42,7 @@ def command(
             package_version=package_version,
         )
     except (UnusableInputError, OSError) as error:
-        typer.echo(f"closeranks check: {report.printable(str(error))}", err=True)
+        typer.echo(f"closeranks check: {safe_text(str(error))}", err=True)
         raise typer.Exit(2) from error
     if as_json:
         typer.echo(report.as_json(result))

@@ -1,0 +1,97 @@
+"""What is measured. Times are in microseconds, counted from the first activity on any device."""
+
+import json
+from dataclasses import asdict, dataclass, field
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Usage:
+    """`device_us` is the union of an operation's activity on each device, summed over devices."""
+
+    kernels: int
+    copies: int
+    memsets: int
+    device_us: float
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call of a collective. `parents` are the CPU operations around its launch, outermost first."""
+
+    device: str
+    start_us: float
+    end_us: float
+    device_us: float
+    exposed_us: float
+    module: str | None
+    parents: list[str]
+
+
+@dataclass(frozen=True)
+class Collective(Usage):
+    """`exposed_us` is the time when no compute kernel ran there; `overlap` is the share of the rest."""
+
+    exposed_us: float
+    overlap: float
+    calls: int
+    worst: list[Call]
+
+
+@dataclass(frozen=True)
+class Lane:
+    """The share of each column of a timeline in which something ran, and in which it was exposed."""
+
+    label: str
+    busy: list[float]
+    exposed: list[float] | None
+
+
+@dataclass(frozen=True)
+class Timeline:
+    title: str
+    start_us: float
+    end_us: float
+    lanes: list[Lane]
+
+
+@dataclass(frozen=True)
+class Report:
+    """`total` is all communication together: time that two collectives share counts once."""
+
+    trace: str
+    rank: int | None
+    duration_us: float
+    collectives: dict[str, Collective]
+    total: Collective
+    compute: dict[str, Usage]
+    notes: list[str]
+    timelines: list[Timeline] = field(repr=False)
+
+    def to_json(self) -> str:
+        document = asdict(self)
+        del document["timelines"], document["total"]["worst"]
+        return json.dumps({"format": FORMAT, **document}, indent=2)
+
+    def to_html(self) -> str:
+        """A page that loads nothing and runs no script."""
+        from closeranks.overlap.page import render
+
+        return render(self)
+
+    def __str__(self) -> str:
+        from closeranks.overlap.text import render
+
+        return render(self)
+
+    def shortfall(self, minimum: float, operation: str | None = None) -> str | None:
+        """Why the overlap of `operation`, or of all communication, is not at least `minimum`; else None."""
+        measured = self.total if operation is None else self.collectives.get(operation)
+        what = operation or "communication"
+        if measured is None or not measured.calls:
+            present = f" (it has {', '.join(self.collectives)})" if self.collectives else ""
+            return f"the trace has no {what} on a device{present}"
+        if measured.overlap < minimum:
+            return f"{measured.overlap:.2%} of {what} is hidden behind compute, and {minimum:.2%} is required"
+        return None
