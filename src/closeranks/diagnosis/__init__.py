@@ -1,1 +1,32 @@
-"""Names the rank at fault, from flight-recorder rings, PyTorch's dumps or a log."""
+"""Names the rank at fault, from flight-recorder rings, PyTorch's dumps or a log. Imports no torch.
+
+At a fault, or for a live job, from the tails of the rings:
+
+    tails = [ring.read(last=256) for ring in rings]
+    diagnosis = diagnose_recordings(tails, endings={2: Ending(returncode=-9)})
+    print(render_text(diagnosis, short=True))
+
+From files, such as a run folder:
+
+    diagnosis = diagnose_paths([run_dir])          # InputError if there is nothing to go on
+    diagnosis.verdict, diagnosis.culprits, diagnosis.to_json(), render_html(diagnosis)
+
+Readers turn each rank's record into a `Trace`. `Job` joins the traces, `Waits` finds who waits for whom,
+`analyse` finds the first cause, and `assemble` makes the `Diagnosis` that every report is drawn from.
+"""
+
+from closeranks.diagnosis.api import diagnose_paths, diagnose_recordings, export_rings
+from closeranks.diagnosis.errors import InputError
+from closeranks.diagnosis.html import render_html
+from closeranks.diagnosis.report import Diagnosis
+from closeranks.diagnosis.text import render_text
+
+__all__ = [
+    "Diagnosis",
+    "InputError",
+    "diagnose_paths",
+    "diagnose_recordings",
+    "export_rings",
+    "render_html",
+    "render_text",
+]

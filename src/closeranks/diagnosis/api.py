@@ -1,0 +1,137 @@
+"""The two ways in: recordings in memory, and files."""
+
+import os
+import pickle
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from closeranks import recorder
+from closeranks.diagnosis.assemble import diagnose_job
+from closeranks.diagnosis.errors import InputError
+from closeranks.diagnosis.from_logs import diagnose_logs
+from closeranks.diagnosis.job import Job
+from closeranks.diagnosis.readers.collect import Evidence, Progress, collect, find_files
+from closeranks.diagnosis.readers.rings import read_recording
+from closeranks.diagnosis.readers.run_folder import History
+from closeranks.diagnosis.report import Diagnosis
+from closeranks.recorder import Ending, Recording
+
+_RUNNING_PATIENCE = 10.0
+"""Seconds that a rank of a running job may wait before its run folder is no longer called healthy."""
+_MOST_WARNINGS = 20
+
+
+def _seats(recordings: Iterable[Recording]) -> dict[int, Recording]:
+    """Each seat's newest recording."""
+    ordered = sorted(recordings, key=lambda recording: (recording.term, recording.taken_ns))
+    return {each.identity.rank: each for each in ordered if each.identity.rank is not None}
+
+
+def diagnose_recordings(
+    recordings: Iterable[Recording],
+    *,
+    endings: Mapping[int, Ending] | None = None,
+    world_size: int = 0,
+    term: int | None = None,
+    patience: float = 0.0,
+) -> Diagnosis:
+    """Diagnose rings or their tails, of a live job or at the moment of a fault. Does no I/O.
+
+    `endings` says by rank how workers ended, beside what the recordings say. Leave out those that were only
+    stopped because another had failed. `term` is by default the newest. At any moment of a healthy job some
+    ranks wait for others: with `patience`, the job is healthy until one has waited that many seconds.
+    """
+    seats = _seats(recordings)
+    if term is None:
+        term = max((recording.term for recording in seats.values()), default=0)
+    traces = {rank: read_recording(recording, term) for rank, recording in seats.items()}
+    known = {rank: trace.ending for rank, trace in traces.items() if trace.ending}
+    return diagnose_job(Job(traces, world_size, {**known, **(endings or {})}), patience=patience)
+
+
+def diagnose_paths(paths: Iterable[str | os.PathLike[str]], *, progress: Progress | None = None) -> Diagnosis:
+    """Diagnose a run folder, PyTorch's dumps or logs. Raises `InputError` if there is nothing to go on.
+
+    Files are read in forked child processes. `progress` is called with the files read and their total.
+    """
+    given = [Path(path) for path in paths]
+    evidence = collect(given, progress)
+    history = evidence.history
+    if evidence.logs and not (history and (history.succeeded or history.faults)):
+        diagnosis = diagnose_logs(evidence.logs, evidence.world_size)
+    elif evidence.traces or history:
+        running = history is not None and history.end is None and not history.faults
+        diagnosis = diagnose_job(
+            Job(evidence.traces, evidence.world_size, _endings(evidence)),
+            patience=_RUNNING_PATIENCE if running else 0.0,
+            succeeded=history is not None and history.succeeded,
+        )
+    else:
+        where = ", ".join(map(str, given[:3]))
+        lead = f"Found no usable dump, run folder or watchdog timeout in {where}."
+        raise InputError(lead, *_capped(evidence.warnings))
+    if history:
+        _add_history(diagnosis, history)
+    diagnosis.warnings = _capped(evidence.warnings) + diagnosis.warnings
+    return diagnosis
+
+
+def _capped(warnings: list[str]) -> list[str]:
+    more = len(warnings) - _MOST_WARNINGS
+    return [*warnings[:_MOST_WARNINGS], f"There are {more} more warnings."] if more > 1 else warnings
+
+
+def _endings(evidence: Evidence) -> dict[int, Ending]:
+    saved = {rank: trace.ending for rank, trace in evidence.traces.items() if trace.ending}
+    history = evidence.history
+    if history is None or history.end is None and not history.faults:
+        return saved
+    # The launcher stopped the other workers itself, so how they ended says nothing.
+    endings = {}
+    for fault in history.faults:
+        if fault.rank is not None:
+            code = saved[fault.rank].returncode if fault.rank in saved else None
+            endings[fault.rank] = Ending(code, fault.cause, fault.detail)
+    return endings
+
+
+def _add_history(diagnosis: Diagnosis, history: History) -> None:
+    diagnosis.recoveries = history.recoveries
+    end = history.end
+    if history.succeeded:
+        diagnosis.summary = ["The job finished."]
+    elif end is not None:
+        if diagnosis.verdict == "healthy":
+            diagnosis.verdict = "unknown"
+            diagnosis.next_steps = ["Read the ranks' logs in the run folder."]
+        reason = f": {end.reason.strip().rstrip('.')[:500]}" if end.reason else ""
+        diagnosis.summary.append(f"The job ended with exit code {end.exit_code}{reason}.")
+    if count := len(history.recoveries):
+        seconds = sum(recovery.seconds for recovery in history.recoveries)
+        times = "once" if count == 1 else f"{count} times"
+        diagnosis.summary.append(f"The job recovered {times}, which cost {seconds:.2f} s.")
+
+
+def export_rings(paths: Iterable[str | os.PathLike[str]], folder: Path) -> int:
+    """Write each seat's newest ring under `paths` to `folder` as torch's `rank_<R>`. Return how many."""
+    newest: dict[int, tuple[tuple[int, int], Path]] = {}
+    for path in find_files(map(Path, paths)):
+        if path.suffix == ".ring":
+            try:
+                recording = recorder.load(path, last=0)
+            except recorder.RingError:
+                continue  # The diagnosis warns of it.
+            if (rank := recording.identity.rank) is not None:
+                candidate = ((recording.term, recording.taken_ns), path)
+                newest[rank] = max(newest.get(rank, candidate), candidate)
+    if not newest:
+        raise InputError("There are no rings to export. Pass a run folder, unpacked.")
+    folder.mkdir(parents=True, exist_ok=True)
+    if any(folder.iterdir()):
+        raise InputError(f"{folder} is not empty. Export to a new folder, so that two runs do not mix.")
+    term = max(key[0] for key, _ in newest.values())
+    for rank, (_, path) in newest.items():
+        recording = recorder.load(path)
+        recording.term = term
+        (folder / f"rank_{rank}").write_bytes(pickle.dumps(recorder.to_torch_dump(recording), protocol=2))
+    return len(newest)

@@ -1,0 +1,105 @@
+"""Finds circles of waiting, and who in one broke the usual order."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import TypeVar
+
+from closeranks.diagnosis.finding import Finding
+from closeranks.diagnosis.waits import Block, Waits
+
+Node = TypeVar("Node", bound=Hashable)
+Turn = tuple[object, object]
+"""A kind of group, and a collective's number in it or a transfer's direction."""
+
+
+def _components(nodes: Iterable[Node], edges: Callable[[Node], Iterable[Node]]) -> Iterator[list[Node]]:
+    """Strongly connected components, by Tarjan's method without recursion: chains can be very long."""
+    order: dict[Node, int] = {}
+    low: dict[Node, int] = {}  # Only for nodes on the stack.
+    stack: list[Node] = []
+    path: list[tuple[Node, Iterator[Node], int]] = []
+
+    def enter(node: Node) -> None:
+        order[node] = low[node] = len(order)
+        path.append((node, iter(edges(node)), len(stack)))
+        stack.append(node)
+
+    for root in nodes:
+        if root not in order:
+            enter(root)
+        while path:
+            node, successors, depth = path[-1]
+            for successor in successors:
+                if successor not in order:
+                    enter(successor)
+                    break
+                if successor in low:
+                    low[node] = min(low[node], order[successor])
+            else:
+                path.pop()
+                if low[node] < order[node]:
+                    low[path[-1][0]] = min(low[path[-1][0]], low[node])
+                    continue
+                component, stack[depth:] = stack[depth:], []
+                for member in component:
+                    del low[member]
+                yield component
+
+
+def closed_circles(waits: Waits) -> list[set[int]]:
+    """Sets of ranks that wait for each other and for nobody else."""
+
+    def edges(node: int | Block) -> list[int] | list[Block]:
+        if isinstance(node, Block):
+            return node.awaited
+        return [block for block in waits.blocks_of.get(node, ()) if block.awaited]
+
+    ranks: list[int | Block] = [*waits.queues]
+    circles = []
+    for component in _components(ranks, edges):
+        inside = set(component)
+        if len(inside) > 1 and all(other in inside for node in component for other in edges(node)):
+            circles.append({node for node in component if isinstance(node, int)})
+    return circles
+
+
+def blame(waits: Waits, circles: list[set[int]]) -> Finding:
+    finding = Finding("deadlock", is_tie=True)
+    votes: dict[frozenset[Turn], Counter[Turn]] = {}
+    for circle in circles:
+        turns: defaultdict[Turn, set[int]] = defaultdict(set)
+        blocks = {block: rank for rank in sorted(circle) for block in waits.blocks_of[rank][:1]}
+        for block in blocks:
+            op = block.op
+            turn = (block.group.kind, op.call.name if op.call.is_p2p else op.seq)
+            turns[turn] |= block.ops.keys() & circle
+        count = Counter({turn: len(ranks) for turn, ranks in turns.items()})
+        if not any(block.op.call.is_p2p for block in blocks):
+            choices = frozenset(turns)
+            count = votes[choices] = votes.get(choices) or _first_choices(waits, choices) or count
+        ranking = count.most_common(2)
+        if len(turns) == 1 or (len(ranking) == 2 and ranking[0][1] == ranking[1][1]):
+            finding.culprits |= circle
+        else:
+            finding.culprits |= circle - turns[ranking[0][0]]
+            finding.is_tie = False
+        finding.blocks += blocks
+    return finding
+
+
+def _first_choices(waits: Waits, choices: frozenset[Turn]) -> Counter[Turn]:
+    """Which of these collectives each rank came to first. Ranks outside the circle show the usual order."""
+    job = waits.job
+    kinds = {kind for kind, _ in choices}
+    kinds_of: defaultdict[int, set[object]] = defaultdict(set)
+    for group in job.groups:
+        if group.kind in kinds:
+            for rank in group.members:
+                kinds_of[rank].add(group.kind)
+    count: Counter[Turn] = Counter()
+    for rank, trace in job.traces.items():
+        turns = ((job.group_of(rank, op).kind, op.seq) for op in trace.ops if not op.call.is_p2p)
+        first = next((turn for turn in turns if turn in choices), None)
+        if first and len(kinds_of[rank]) >= min(2, len(kinds)):
+            count[first] += 1
+    return count

@@ -1,0 +1,1 @@
+"""From users' files to traces. Every reader treats its input as untrusted."""

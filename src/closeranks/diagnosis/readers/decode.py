@@ -1,0 +1,67 @@
+"""From the bytes of a PyTorch dump to plain data."""
+
+import codecs
+import io
+import pickle
+import re
+from typing import Any, NoReturn
+
+import msgspec
+
+from closeranks.diagnosis.errors import UnusableError
+
+_PICKLE = re.compile(rb"\x80[\x02-\x05]|\([dl]p\d|c[\w.]+\n[\w.]+\n")
+_JSON = re.compile(
+    rb'\s*(?:\{|\[\s*\{).*?"(?:entries|pg_config|pg_status|comm_lib_version|nccl_version|\w+_comm_state|'
+    rb'profiling_name)"\s*:',
+    re.DOTALL,
+)
+_ENCODINGS = (
+    (codecs.BOM_UTF8, "utf-8-sig"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+class _PlainUnpickler(pickle.Unpickler):
+    """With no class or function to be had, a pickle can call nothing."""
+
+    def find_class(self, module: str, name: str) -> NoReturn:
+        raise UnusableError(
+            f"it was refused, because the pickle names {module[:80]}.{name[:80]} "
+            "and a dump holds only plain data; nothing in it was run"
+        )
+
+
+def encoding_of(head: bytes) -> str | None:
+    """The encoding that a byte order mark announces."""
+    return next((encoding for mark, encoding in _ENCODINGS if head.startswith(mark)), None)
+
+
+def as_utf8(data: bytes) -> bytes:
+    encoding = encoding_of(data)
+    return data.decode(encoding, errors="replace").encode() if encoding else data
+
+
+def looks_like_dump(head: bytes) -> bool:
+    return bool(_PICKLE.match(head) or _JSON.match(as_utf8(head)))
+
+
+def decode(data: bytes) -> Any:
+    if _PICKLE.match(data):
+        try:
+            return _PlainUnpickler(io.BytesIO(data)).load()
+        except (UnusableError, MemoryError):
+            raise
+        except Exception as error:  # A damaged pickle can raise almost anything.
+            raise UnusableError(f"the pickle is cut off or damaged ({str(error)[:80]})") from None
+    try:
+        data = as_utf8(data)
+        try:
+            return msgspec.json.decode(data)
+        except UnicodeDecodeError:  # An editor saved a name in its own code page.
+            return msgspec.json.decode(data.decode(errors="replace"))
+    except RecursionError:
+        raise UnusableError("the JSON is nested past the limit") from None
+    except ValueError as error:
+        raise UnusableError(f"the JSON is cut off or damaged ({error})") from None

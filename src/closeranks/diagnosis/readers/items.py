@@ -1,0 +1,123 @@
+"""Tells from its content what each file is, and reads it."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+from msgspec import Struct
+
+from closeranks import recorder
+from closeranks.diagnosis.errors import UnusableError
+from closeranks.diagnosis.model import Trace
+from closeranks.diagnosis.readers.decode import as_utf8, decode, looks_like_dump
+from closeranks.diagnosis.readers.logs import LogFacts, read_log
+from closeranks.diagnosis.readers.rings import read_recording
+from closeranks.diagnosis.readers.run_folder import Event, read_events, read_world_size
+from closeranks.diagnosis.readers.torch_dump import is_dump, read_dump
+from closeranks.diagnosis.readers.unpack import READ_ERRORS, Leaf, PastLimitError, leaves
+from closeranks.recorder.files import FILE_MAGIC
+
+_OUR_JSON = re.compile(rb'"format"\s*:')
+
+
+class Item(Struct, tag=True):
+    name: str
+
+
+class DumpItem(Item):
+    trace: Trace
+
+
+class RingItem(Item):
+    terms: dict[int, Trace]
+    """The last few terms that the worker took part in."""
+
+
+class RunItem(Item):
+    world_size: int
+
+
+class EventsItem(Item):
+    events: list[Event]
+
+
+class LogItem(Item):
+    facts: LogFacts
+
+
+class Refused(Item):
+    """A file that looks like ours to read, and cannot be used."""
+
+    why: str
+
+
+class Other(Item):
+    """A file of no known kind. It matters only if it is named like a dump."""
+
+    why: str
+
+
+AnyItem = DumpItem | RingItem | RunItem | EventsItem | LogItem | Refused | Other
+
+
+def printable(name: str) -> str:
+    return name.encode(errors="replace").decode()
+
+
+def open_files(path: Path) -> Iterator[Leaf | Refused]:
+    for leaf in leaves(path):
+        yield leaf if isinstance(leaf, Leaf) else _refusal(*leaf)
+
+
+def read_item(leaf: Leaf, *, logs: bool) -> AnyItem:
+    """Text is searched for the watchdog's lines only if `logs`, because logs can be very long."""
+    try:
+        return _read(leaf, printable(leaf.name), logs)
+    except PastLimitError:
+        raise
+    except (*READ_ERRORS, MemoryError) as error:
+        return _refusal(leaf.name, error)
+
+
+def _refusal(name: str, error: Exception) -> Refused:
+    if isinstance(error, UnusableError | recorder.RingError):
+        why = str(error)
+    elif isinstance(error, MemoryError):
+        why = "it is damaged, or needs more memory than the limit for a file of its size"
+    elif isinstance(error, OSError) and error.strerror:
+        why = error.strerror
+    else:
+        why = f"it is cut off or damaged ({str(error)[:100]})"
+    return Refused(printable(name), printable(why))
+
+
+def _read(leaf: Leaf, name: str, logs: bool) -> AnyItem:
+    base = PurePosixPath(name).name
+    if not leaf.head.strip(b"\0 \r\n"):
+        return Other(name, "it is empty")
+    if leaf.head.startswith(FILE_MAGIC):
+        return _read_ring(name, leaf.read())
+    if base.startswith("events.jsonl") and _OUR_JSON.search(as_utf8(leaf.head)):
+        return EventsItem(name, read_events(as_utf8(leaf.read())))
+    if base.startswith("run.json") and _OUR_JSON.search(as_utf8(leaf.head)):
+        return RunItem(name, read_world_size(as_utf8(leaf.read())))
+    if looks_like_dump(leaf.head):
+        data = decode(leaf.read())
+        if is_dump(data):
+            trace = read_dump(data)
+            trace.source = name
+            return DumpItem(name, trace)
+    elif logs and b"\0" not in as_utf8(leaf.head)[:512]:
+        return LogItem(name, read_log(leaf))
+    return Other(name, "it is cut off, or not a dump")
+
+
+def _read_ring(name: str, data: bytes) -> AnyItem:
+    recording = recorder.load(data)
+    if recording.identity.rank is None:
+        return Other(name, "its worker had no rank")
+    terms = sorted({record.term for record in recording.records} | {recording.term})[-2:]
+    traces = {term: read_recording(recording, term) for term in terms}
+    for trace in traces.values():
+        trace.source = name
+    return RingItem(name, traces)

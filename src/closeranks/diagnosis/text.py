@@ -1,0 +1,99 @@
+"""A diagnosis for the terminal."""
+
+from closeranks.diagnosis import wording
+from closeranks.diagnosis.ranges import format_ranks, name_ranks
+from closeranks.diagnosis.report import Diagnosis, Operation, RankDetail
+from closeranks.diagnosis.terminal import safe_text
+
+_MOST_ROWS = 10
+_MOST_CULPRITS = 3
+_LAST_OPERATIONS = 4
+_STACK_LINES = 30
+
+
+def headline(diagnosis: Diagnosis) -> str:
+    """Such as "absent: rank 4"."""
+    return (
+        f"{diagnosis.verdict}: {name_ranks(diagnosis.culprits)}" if diagnosis.culprits else diagnosis.verdict
+    )
+
+
+def render_text(diagnosis: Diagnosis, *, short: bool = False) -> str:
+    """Plain text that is safe to print, with no line break at its end.
+
+    The `short` form is the sentences and the stack of a culprit that still lives, for a launcher's log.
+    """
+    culprits = [detail for detail in diagnosis.details if detail.rank in diagnosis.culprits][:_MOST_CULPRITS]
+    if short:
+        stacks = _stack(culprits[0]) if culprits and diagnosis.verdict != "mismatch" else []
+        return "\n".join(map(safe_text, [*diagnosis.summary, *stacks]))
+    sections = [
+        [f"Verdict: {headline(diagnosis)}"],
+        diagnosis.summary,
+        [f"Next: {step}" for step in diagnosis.next_steps],
+        _waits(diagnosis),
+        *(_last_operations(detail) + _stack(detail) for detail in culprits),
+        _recoveries(diagnosis),
+        [f"Warning: {warning}" for warning in diagnosis.warnings],
+    ]
+    return "\n\n".join("\n".join(map(safe_text, lines)) for lines in sections if lines)
+
+
+def _table(heading: str, rows: list[list[str]]) -> list[str]:
+    shown = rows[:_MOST_ROWS]
+    widths = [max(map(len, column)) for column in zip(*shown, strict=True)]
+    lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in shown]
+    if len(rows) > len(shown):
+        lines.append(f"  and {len(rows) - len(shown)} more; see --json or --html")
+    return [heading, *lines] if rows else []
+
+
+def _waits(diagnosis: Diagnosis) -> list[str]:
+    if len(diagnosis.waits) < 2:  # The sentences have said it.
+        return []
+    culprits = set(diagnosis.culprits)
+    waits = sorted(
+        diagnosis.waits, key=lambda wait: (culprits.isdisjoint(wait.waiting_for), -len(wait.ranks))
+    )
+    rows = [
+        [
+            name_ranks(wait.ranks, most=3),
+            f"for {format_ranks(wait.waiting_for, most=3)}" if wait.waiting_for else "",
+            f"in {wording.title(wait.operation)}",
+            wording.where(wait.operation.site),
+        ]
+        for wait in waits
+    ]
+    return _table("Who waits for whom:", rows)
+
+
+def _last_operations(detail: RankDetail) -> list[str]:
+    def row(operation: Operation) -> list[str]:
+        title, arguments = wording.title(operation), wording.arguments(operation)
+        return [title, arguments, operation.state, wording.where(operation.site)]
+
+    rows = [row(operation) for operation in detail.operations[-_LAST_OPERATIONS:]]
+    return _table(f"Last operations of rank {detail.rank}:", rows)
+
+
+def _stack(detail: RankDetail) -> list[str]:
+    lines = detail.stacks.strip("\n").expandtabs(4).splitlines()
+    if len(lines) > _STACK_LINES:  # faulthandler prints the main thread last.
+        threads = [
+            index for index, line in enumerate(lines) if line.startswith(("Thread ", "Current thread"))
+        ]
+        lines = [*lines[threads[-1] if threads else 0 :][:_STACK_LINES], "..."]
+    return [f"Python stacks of rank {detail.rank}:", *(f"  {line}" for line in lines)] if lines else []
+
+
+def _recoveries(diagnosis: Diagnosis) -> list[str]:
+    rows = [
+        [
+            "" if recovery.step is None else f"step {recovery.step}",
+            wording.recovery_cause(recovery),
+            f"{recovery.repeated_steps} repeated",
+            f"{recovery.seconds:.2f} s",
+        ]
+        for recovery in diagnosis.recoveries
+    ]
+    return _table("Recoveries:", rows)
