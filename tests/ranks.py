@@ -5,6 +5,7 @@ import os
 import tempfile
 import time
 import traceback
+import warnings
 from datetime import timedelta
 from multiprocessing.connection import wait
 
@@ -70,6 +71,7 @@ def _rank(connection, environment, backend, function, args):
     os.environ.clear()
     os.environ.update(environment)
     torch.set_num_threads(1)
+    warnings.filterwarnings("error", ".* falls back to the current job", UserWarning, r"closeranks(\.|$)")
     try:
         if backend is not None:
             dist.init_process_group(

@@ -13,6 +13,8 @@ from torch import Tensor
 from torch._C import _distributed_c10d as native
 from torch.distributed import distributed_c10d as c10d
 
+from closeranks._compat.default_group import default_group
+
 _NAME = "closeranks_solo"
 _BACKEND = "solo"
 
@@ -23,9 +25,9 @@ def solo_group() -> dist.ProcessGroup:
     for group, name in world.pg_names.items():
         if name == _NAME:
             return group
-    rank = dist.get_rank(group=dist.group.WORLD)
-    group = _Solo(0, 1)
-    world.pg_map[group] = (_BACKEND, dist.HashStore())
+    rank = default_group().rank()
+    group = _Solo(0, 1)  # type: ignore[call-arg, arg-type]
+    world.pg_map[group] = (_BACKEND, native.HashStore())
     world.pg_names[group] = _NAME  # type: ignore[assignment]
     world.pg_group_ranks[group] = {rank: 0}
     world.pg_backend_config[group] = f"cpu:{_BACKEND},cuda:{_BACKEND},xpu:{_BACKEND}"
@@ -38,7 +40,7 @@ def solo_group() -> dist.ProcessGroup:
 def _done(result: Any) -> Any:
     future: torch.futures.Future[Any] = torch.futures.Future()
     future.set_result(result)
-    return native._create_work_from_future(future)
+    return native._create_work_from_future(future)  # type: ignore[attr-defined]
 
 
 def _copy(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Any:

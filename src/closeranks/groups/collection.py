@@ -9,9 +9,9 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
+from closeranks._compat.default_group import default_group
 from closeranks._compat.solo_group import solo_group
 from closeranks.groups import fields as table
-from closeranks.groups.communicators import default_group
 from closeranks.groups.layout import Layout
 from closeranks.groups.megatron import to_megatron
 from closeranks.groups.meshes import Meshes, read_mesh
@@ -68,33 +68,34 @@ class Groups:
         return self
 
     def replace(self, **fields: ProcessGroup | None) -> Groups:
-        """A copy with ``fields`` set. Combinations of a field whose ranks change are no longer set."""
+        """A copy with ``fields`` set. Where that changes a field's ranks, those tied to it become unset."""
         added = Groups(**fields)
-        moved = {name for name in fields if name in self and _ranks(self[name]) != _ranks(added[name])}
-        stale = _built_on(moved)
+        moved = {name for name in fields if self._expected_ranks(name) not in (None, _ranks(added[name]))}
+        stale = table.tied_to(moved, on={name for name in self if _size(self._fields[name]) > 1})
         kept = {name: group for name, group in self._given.items() if name not in stale}
         if moved or not self.is_member:
             return Groups(**kept | fields)
         return Groups.__new__(Groups)._fill(kept | fields, self._grid, self._meshes.copy())
 
+    def _expected_ranks(self, name: str) -> list[int] | None:
+        return _ranks(self[name]) if name in self else self._meshes.ranks_of(name)
+
     def others_off(self) -> Groups:
         """A copy in which every axis that was never set is off: ``Groups(dp=group).others_off()``."""
-        axes = ["tp", "gtp_remat", "cp", "pp", "dp_replicate", "ep", "expt_gtp_remat"]
-        if not any(name in self for name in ("dp", "dp_shard", "dp_cp")):
-            axes.append("dp_shard")
-        groups = self.replace(**{axis: None for axis in axes if axis not in self})
-        same = {}
-        if groups.dp_replicate.size() == 1:
-            same = {"dp_shard": "dp", "expt_dp_shard": "expt_dp"}
-        if groups.cp.size() == 1:
-            same = {"dp": "dp_cp", **same}
-        if groups.ep.size() == 1 and "expt_tp" not in groups:
-            same = {**same, "expt_tp": "tp", "expt_dp": "dp_cp_gtp_remat"}
-        for _ in range(2):  # one of these can supply another
-            for name, source in same.items():
-                if name not in groups and source in groups:
-                    groups = groups.replace(**{name: groups[source]})
-        return groups
+        fields = dict(self._given)
+        for axis in ("tp", "gtp_remat", "cp", "pp", "dp_replicate", "ep", "expt_gtp_remat"):
+            fields.setdefault(axis, None)
+        if "dp" not in fields and "dp_shard" not in fields:
+            if "dp_cp" not in fields:
+                fields["dp_shard"] = None
+            elif _size(fields["cp"]) == 1:
+                fields["dp"] = fields["dp_cp"]
+        known = _with_products(fields)
+        if _size(fields["ep"]) == _size(fields["expt_gtp_remat"]) == 1 and "expt_tp" not in fields:
+            fields["expt_tp"] = fields["tp"]
+            if "dp_cp_gtp_remat" in known:
+                fields.setdefault("expt_dp", known["dp_cp_gtp_remat"])
+        return self.replace(**{name: group for name, group in fields.items() if name not in self._given})
 
     @property
     def grid(self) -> Grid | None:
@@ -197,6 +198,10 @@ def _ranks(group: ProcessGroup) -> list[int]:
 
 def _with_products(given: Mapping[str, ProcessGroup | None]) -> dict[str, ProcessGroup | None]:
     fields = dict(given)
+    if "dp_replicate" in fields and _size(fields["dp_replicate"]) == 1:
+        for whole in ("dp", "expt_dp"):
+            if whole in fields:
+                fields.setdefault(f"{whole}_shard", fields[whole])
     for name, parts in table.PARTS.items():
         if name in fields or not all(part in fields for part in parts):
             continue
@@ -206,16 +211,3 @@ def _with_products(given: Mapping[str, ProcessGroup | None]) -> dict[str, Proces
         elif len(on) == 1 and (name != "embd" or _size(on[0]) == 2):
             fields[name] = on[0]
     return fields
-
-
-def _built_on(changed: set[str]) -> set[str]:
-    """The fields whose ranks cannot be trusted once those of ``changed`` are others."""
-    stale = set(changed)
-    if "dp" in stale:
-        stale |= {"dp_shard", "dp_replicate"}
-    if "expt_dp" in stale:
-        stale.add("expt_dp_shard")
-    for name, parts in table.PARTS.items():
-        if stale.intersection(parts):
-            stale.add(name)
-    return stale

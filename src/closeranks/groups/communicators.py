@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from closeranks._compat.default_group import default_group
 from closeranks._compat.meshes import control_device, new_ordered_group
 from closeranks._compat.solo_group import solo_group
 from closeranks.groups.factoring import brief
@@ -28,13 +29,6 @@ class GroupOptions:
     def __post_init__(self) -> None:
         if self.timeout is not None and not isinstance(self.timeout, timedelta):
             raise TypeError(f"timeout must be a datetime.timedelta, not {self.timeout!r}")
-
-
-def default_group() -> dist.ProcessGroup:
-    group = dist.group.WORLD
-    if group is None:
-        raise RuntimeError("groups need a running job: call cr.init() or init_process_group() first")
-    return group
 
 
 def agree(description: str, *details: object) -> None:
@@ -70,6 +64,10 @@ def agree(description: str, *details: object) -> None:
     )
 
 
+def _is_whole_job(ranks: Sequence[int]) -> bool:
+    return len(ranks) == default_group().size() and all(rank == at for at, rank in enumerate(ranks))
+
+
 class Communicators:
     """The groups of one grid, by rank list."""
 
@@ -81,12 +79,11 @@ class Communicators:
 
     def existing(self, ranks: Sequence[int]) -> dist.ProcessGroup | None:
         """A group for ``ranks``, among which is this rank, if that takes no new communicator."""
-        world = default_group()
         made: dist.ProcessGroup | None = self._made.get((tuple(ranks), None))
         if made is not None:
             return made
-        if list(ranks) == list(range(world.size())):
-            return world
+        if _is_whole_job(ranks):
+            return default_group()
         return solo_group() if len(ranks) == 1 else None
 
     def make(
@@ -106,7 +103,7 @@ class Communicators:
         ours = None
         for ranks in rank_lists:
             key = (tuple(ranks), owner)
-            is_free = len(ranks) == 1 or (owner is None and list(ranks) == list(range(world.size())))
+            is_free = len(ranks) == 1 or (owner is None and _is_whole_job(ranks))
             if not is_free and key not in self._made:
                 self._made[key] = new_ordered_group(
                     ranks,

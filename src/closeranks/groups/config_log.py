@@ -18,8 +18,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from closeranks._compat.default_group import default_group
 from closeranks.groups.collection import Groups
-from closeranks.groups.communicators import default_group
 
 FORMAT_VERSION = 1
 _MAX_DEPTH = 32

@@ -4,9 +4,12 @@ import math
 import operator
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import islice
 
 import numpy as np
 from numpy.typing import NDArray
+
+MAX_RANKS = 1 << 20
 
 
 class Factoring:
@@ -58,13 +61,17 @@ def checked_sizes(sizes: Mapping[str, int]) -> dict[str, int]:
     inferred = [axis for axis, size in checked.items() if size == -1]
     if len(inferred) > 1:
         raise ValueError(f"only one size can be inferred, but {' and '.join(inferred)} are -1")
+    if (total := abs(math.prod(checked.values()))) > MAX_RANKS:
+        raise ValueError(f"the sizes multiply to {total} ranks, and a grid holds at most {MAX_RANKS}")
     return checked
 
 
 def checked_ranks(ranks: Iterable[int]) -> tuple[int, ...]:
     if not isinstance(ranks, Iterable):
         raise TypeError(f"ranks={ranks!r}: give the ranks themselves, as in ranks=range(8)")
-    checked = tuple(_whole(rank, "a rank") for rank in ranks)
+    checked = tuple(_whole(rank, "a rank") for rank in islice(ranks, MAX_RANKS + 1))
+    if len(checked) > MAX_RANKS:
+        raise ValueError(f"ranks is too long: a grid holds at most {MAX_RANKS}")
     if not checked:
         raise ValueError("ranks is empty: a grid needs at least one rank")
     if min(checked) < 0:

@@ -5,8 +5,6 @@ import sys
 import warnings
 from types import FrameType
 
-import torch.distributed as dist
-
 from closeranks.groups import fields as table
 from closeranks.groups.collection import Groups
 
@@ -57,20 +55,20 @@ def resolve_groups(
     owner = owner or caller.f_code.co_qualname.removesuffix(".__init__")
     lack = f"no {argument}" if groups is None else f"{argument} that never set {', '.join(missing)}"
     fix = f"Pass {argument}=job.groups, or the groups of the grid that it runs on."
-    warning = GroupFallbackWarning(
+    message = (
         f"{owner} was given {lack}, and falls back to the current job's groups. "
         f"Those are the wrong ones once a job has two grids. {fix}"
     )
     if os.environ.get("CLOSERANKS_STRICT_GROUPS", "0") not in ("", "0"):
         raise GroupFallbackWarning(f"{owner} was given {lack}, which --strict-groups forbids. {fix}")
     blamed, depth = _frame_to_blame(caller, stacklevel)
-    if (owner, argument) not in _warned or _is_error(warning, blamed):
-        warnings.warn(warning, stacklevel=depth + 2)
+    if (owner, argument) not in _warned or _is_error(message, blamed):
+        warnings.warn(message, GroupFallbackWarning, stacklevel=depth + 2)
         _warned.add((owner, argument))
 
     if _current is None:
         raise RuntimeError(f"{owner} was given {lack}, and cr.init() has not been called. {fix}")
-    resolved = _current if groups is None else _completed(groups, _current)
+    resolved = _current if groups is None else _current.replace(**{name: groups[name] for name in groups})
     for name in needs:
         if name not in resolved:
             raise ValueError(
@@ -92,13 +90,13 @@ def _frame_to_blame(frame: FrameType, stacklevel: int) -> tuple[FrameType, int]:
     return frame, depth
 
 
-def _is_error(warning: Warning, frame: FrameType) -> bool:
-    """Whether a filter would raise ``warning``. Having warned once must not let a later read through."""
+def _is_error(text: str, frame: FrameType) -> bool:
+    """Whether a filter would raise this warning. Having warned once must not let a later read through."""
     module_name = frame.f_globals.get("__name__", "")
     for action, message, category, module, line in warnings.filters:
         if (
-            isinstance(warning, category)
-            and (message is None or message.match(str(warning)))
+            issubclass(GroupFallbackWarning, category)
+            and (message is None or message.match(text))
             and (
                 module is None
                 or (module == module_name if isinstance(module, str) else module.match(module_name))
@@ -107,15 +105,3 @@ def _is_error(warning: Warning, frame: FrameType) -> bool:
         ):
             return action == "error"
     return False
-
-
-def _completed(given: Groups, job: Groups) -> Groups:
-    """``given``, with those of the job's fields that do not contradict it."""
-    ranks = dist.get_process_group_ranks
-    differing = {
-        name: given[name]
-        for name in given
-        if name in job and ranks(group=given[name]) != ranks(group=job[name])
-    }
-    usable = job.replace(**differing) if differing else job
-    return given.replace(**{name: usable[name] for name in usable if name not in given})

@@ -74,6 +74,21 @@ def span(field: str, *, has_experts: bool) -> tuple[str, ...]:
     return tuple(dense for axis in SPANS[field] for dense in _EXPERTS_AS_DENSE.get(axis, (axis,)))
 
 
+def tied_to(changed: set[str], *, on: set[str]) -> set[str]:
+    """The fields that cannot be trusted once ``changed`` have other ranks. ``on`` are those that were on."""
+    stale = set(changed)
+    for name, parts in reversed(PARTS.items()):
+        if name in stale and not name.endswith("embd"):
+            stale |= {part for part in parts if part in on or part.endswith("_shard")}
+    if stale.intersection(DENSE_AXES):
+        # The experts' axes factor the same ranks.
+        stale |= {"expt_tp", "expt_dp", "expt_dp_shard", *on.intersection(EXPERT_AXES) - set(DENSE_AXES)}
+    for name, parts in PARTS.items():
+        if stale.intersection(parts):
+            stale.add(name)
+    return stale
+
+
 def unknown_field(name: object) -> str:
     close = difflib.get_close_matches(str(name), FIELDS, n=1)
     hint = f" Did you mean {close[0]!r}?" if close else ""

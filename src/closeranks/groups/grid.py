@@ -9,9 +9,10 @@ from functools import cached_property
 
 import torch.distributed as dist
 
+from closeranks._compat.default_group import default_group
 from closeranks.groups import fields as table
 from closeranks.groups.collection import Groups
-from closeranks.groups.communicators import Communicators, GroupOptions, agree, default_group
+from closeranks.groups.communicators import Communicators, GroupOptions, agree
 from closeranks.groups.factoring import Factoring, brief, checked_ranks, checked_sizes
 from closeranks.groups.layout import Layout
 

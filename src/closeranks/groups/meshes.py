@@ -9,9 +9,10 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from closeranks._compat.default_group import default_group
 from closeranks._compat.meshes import share_groups
 from closeranks.groups import fields as table
-from closeranks.groups.communicators import Communicators, default_group
+from closeranks.groups.communicators import Communicators
 from closeranks.groups.factoring import Factoring
 from closeranks.groups.layout import Layout
 
@@ -46,6 +47,11 @@ class Meshes:
 
     def copy(self) -> Meshes:
         return Meshes(self._layout, self._device_type, self._source)
+
+    def ranks_of(self, field: str) -> list[int] | None:
+        """The ranks that this rank's ``field`` has in the layout, if there is one."""
+        rank_lists = [] if self._layout is None else self._layout.rank_lists(field)
+        return next((ranks for ranks in rank_lists if default_group().rank() in ranks), None)
 
     def get(self, groups: Groups, fields: tuple[str, ...], device_type: str | None) -> DeviceMesh:
         if not fields:
