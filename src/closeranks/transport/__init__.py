@@ -23,7 +23,7 @@ Nothing has a name in the file system, so a killed process leaves nothing behind
 
 from .addresses import Address, Descriptor
 from .endpoint import Endpoint
-from .errors import Cancelled, PeerLost, Refused, TransportError
+from .errors import Cancelled, PeerLost, Refused, Stale, TransportError
 from .mailbox import Notification
 from .memory import SharedMemory
 from .peer import Peer, Pin
@@ -42,6 +42,7 @@ __all__ = [
     "Refused",
     "Region",
     "SharedMemory",
+    "Stale",
     "TransportError",
     "Work",
 ]

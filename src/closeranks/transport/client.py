@@ -21,7 +21,7 @@ import numpy as np
 from . import frames, spans
 from .addresses import Address, Descriptor, this_machine, unix_name
 from .cuda import CudaError, DeviceMemory
-from .errors import MalformedFrame, PeerLost, Refused
+from .errors import MalformedFrame, PeerLost, Refused, Stale
 from .link import Link
 from .memory import Buffer, Shareable, SharedMemory, map_shared
 from .spans import Spans
@@ -168,7 +168,7 @@ class Client:
             if memory is None:
                 return False
             if not intact:
-                raise Refused(f"stale descriptor: {self.link.name} unregistered the memory during the read")
+                raise Stale(f"stale descriptor: {self.link.name} unregistered the memory during the read")
         return True
 
     def _copy_from(self, memory: Shareable, rows: Spans, device: int | None) -> None:

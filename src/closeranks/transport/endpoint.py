@@ -95,11 +95,14 @@ class Endpoint:
         check_timeout(timeout)
         return self._mailbox.take(timeout)
 
-    def post(self, payload: bytes) -> None:
-        """Replace the bulletin that peers get from ``Peer.watch``. It never waits for a peer."""
+    def post(self, payload: bytes, *, announcing: Region | None = None) -> None:
+        """Replace the bulletin that peers get from ``Peer.watch``. It never waits for a peer.
+
+        A peer that gets it pins ``announcing`` for a moment, so that it has time to ask for a real pin.
+        """
         if len(payload) > frames.MAX_BODY - 64:
             raise ValueError(f"a bulletin has at most {frames.MAX_BODY - 64} bytes, not {len(payload)}")
-        self._mailbox.post(payload)
+        self._mailbox.post(payload, None if announcing is None else announcing.descriptor.region)
 
     def close(self) -> None:
         """Cancel all work, stop serving, and unregister all memory."""

@@ -13,6 +13,10 @@ class Refused(TransportError):
     """The peer turned a request down: a wrong token, a stale descriptor, a range out of bounds."""
 
 
+class Stale(Refused):
+    """The descriptor's memory is no longer registered."""
+
+
 class Cancelled(TransportError):
     """The transfer was cancelled, or its endpoint was closed."""
 

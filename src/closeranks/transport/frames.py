@@ -115,6 +115,7 @@ class Done(_Message, frozen=True):
 
 class Refusal(_Message, frozen=True):
     reason: str
+    stale: bool = False
 
 
 Request = Transfer | OpenWindow | Hold | Release | Notify | Watch

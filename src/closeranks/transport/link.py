@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from . import frames, spans
-from .errors import MalformedFrame, PeerLost, Refused
+from .errors import MalformedFrame, PeerLost, Refused, Stale
 from .memory import SharedMemory
 from .spans import Spans
 
@@ -147,7 +147,7 @@ class Link:
     def expect(self, kind: type[T], limit: int = frames.MAX_BODY, grace: float = 0) -> T:
         message = self.receive(limit, grace)
         if isinstance(message, frames.Refusal):
-            raise Refused(f"{self.name} refused: {message.reason}")
+            raise (Stale if message.stale else Refused)(f"{self.name} refused: {message.reason}")
         if not isinstance(message, kind):
             raise MalformedFrame(f"malformed frame: {type(message).__name__} in place of {kind.__name__}")
         return message

@@ -19,7 +19,7 @@ class Mailbox:
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._unread: list[Notification] = []
-        self._bulletin = 0, b""
+        self._bulletin: tuple[int, bytes, int | None] = 0, b"", None
         self._closed = False
 
     def deliver(self, notification: Notification) -> None:
@@ -37,12 +37,13 @@ class Mailbox:
             taken, self._unread = self._unread, []
             return taken
 
-    def post(self, payload: bytes) -> None:
+    def post(self, payload: bytes, region: int | None) -> None:
         with self._changed:
-            self._bulletin = self._bulletin[0] + 1, payload
+            self._bulletin = self._bulletin[0] + 1, payload, region
             self._changed.notify_all()
 
-    def watch(self, seen: int, wait: float) -> tuple[int, bytes]:
+    def watch(self, seen: int, wait: float) -> tuple[int, bytes, int | None]:
+        """The bulletin's number, its content, and the region that it announces."""
         with self._changed:
             self._changed.wait_for(lambda: self._bulletin[0] != seen or self._closed, wait)
             return self._bulletin

@@ -12,7 +12,7 @@ import numpy as np
 from . import frames
 from .addresses import Address, Descriptor
 from .client import Batch, Client, Route
-from .errors import Cancelled, Refused
+from .errors import Cancelled, Refused, Stale
 from .link import Link
 from .memory import Shareable, as_buffer
 from .spans import Spans, merged
@@ -157,7 +157,7 @@ class Peer:
 
     def _check_owner(self, descriptors: list[Descriptor]) -> None:
         if any(descriptor.peer_id != self.address.peer_id for descriptor in descriptors):
-            raise Refused(f"stale descriptor: it was made by another endpoint than {self.address}")
+            raise Stale(f"stale descriptor: it was made by another endpoint than {self.address}")
 
     def _transfer(self, batch: Batch, write: bool, notification: bytes | None) -> Work[None]:
         self._check_owner(batch.descriptors)

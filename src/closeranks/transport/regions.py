@@ -1,6 +1,7 @@
 """An endpoint's registered memory, and who is using it."""
 
 import itertools
+import math
 import threading
 import time
 import weakref
@@ -12,7 +13,7 @@ from typing import Protocol
 import numpy as np
 
 from .addresses import Descriptor
-from .errors import Refused
+from .errors import Refused, Stale
 from .memory import Buffer, Shareable
 from .spans import Spans
 
@@ -71,10 +72,6 @@ class Region:
             return self._abandoned or any(lease.mapped for lease in self._leases)
 
 
-def _stale(number: int) -> Refused:
-    return Refused(f"stale descriptor: region {number} is not registered")
-
-
 class RegionTable:
     """Checks every request against what is registered. Safe to use from any thread."""
 
@@ -109,7 +106,7 @@ class RegionTable:
 
     def _entry(self, number: int) -> tuple[Region, Buffer]:
         if number not in self._entries:
-            raise _stale(number)
+            raise Stale(f"stale descriptor: region {number} is not registered")
         return self._entries[number]
 
     def device_of(self, number: int) -> int | None:
@@ -148,12 +145,12 @@ class RegionTable:
                     region._users.discard(user)
                 self.changed.notify_all()
 
-    def lease(self, number: int, *, mapped: bool) -> tuple[Lease, Shareable | None]:
+    def lease(self, number: int, *, mapped: bool, limit: float = math.inf) -> tuple[Lease, Shareable | None]:
         """Pin a region, and return its memory too if the peer wants to map it and can."""
         with self.changed:
             region, buffer = self._entry(number)
             mapped = mapped and region.descriptor.shareable
-            lease = Lease(region, time.monotonic() + region._pin_timeout, mapped)
+            lease = Lease(region, time.monotonic() + min(region._pin_timeout, limit), mapped)
             region._leases.add(lease)
             return lease, buffer.owner if mapped else None
 

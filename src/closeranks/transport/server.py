@@ -12,7 +12,7 @@ from contextlib import suppress
 
 from . import frames, spans
 from .addresses import unix_name
-from .errors import MalformedFrame, PeerLost, Refused, TransportError
+from .errors import MalformedFrame, PeerLost, Refused, Stale, TransportError
 from .link import Link, not_inherited
 from .mailbox import Mailbox, Notification
 from .memory import Shareable, map_shared
@@ -20,6 +20,8 @@ from .regions import Lease, RegionTable
 
 MAX_STRANGERS = 256
 """Connections that have not shown the token yet. One more ends the oldest."""
+
+_ANNOUNCED_PIN = 0.25
 
 log = logging.getLogger("closeranks.transport")
 
@@ -119,6 +121,7 @@ class _Session:
         self._link, self._peer_id, self._table, self._mailbox = link, peer_id, table, mailbox
         self._window: Shareable | None = None
         self._leases: dict[int, Lease] = {}
+        self._announced: Lease | None = None
         self._pins = itertools.count()
 
     def run(self) -> None:
@@ -128,8 +131,9 @@ class _Session:
                 try:
                     self._answer(self._link.receive())
                 except Refused as refusal:
-                    self._link.send(frames.Refusal(str(refusal)))
+                    self._link.send(frames.Refusal(str(refusal), isinstance(refusal, Stale)))
         finally:
+            self._unpin_announced()
             for lease in self._leases.values():
                 self._table.end_lease(lease, released=False)
 
@@ -151,7 +155,7 @@ class _Session:
                 self._mailbox.deliver(Notification(self._peer_id, payload))
                 self._link.send(frames.Done())
             case frames.Watch(seen, wait):
-                self._link.send(frames.Bulletin(*self._mailbox.watch(seen, wait)))
+                self._watch(seen, wait)
             case _:
                 raise MalformedFrame(f"malformed frame: {type(request).__name__} is not a request")
 
@@ -188,8 +192,23 @@ class _Session:
             raise Refused(f"cannot map the window: {error}") from None
         self._link.send(frames.Done())
 
+    def _watch(self, seen: int, wait: float) -> None:
+        serial, payload, region = self._mailbox.watch(seen, wait)
+        if serial != seen:
+            self._unpin_announced()
+            if region is not None:
+                with suppress(Refused):
+                    self._announced, _ = self._table.lease(region, mapped=False, limit=_ANNOUNCED_PIN)
+        self._link.send(frames.Bulletin(serial, payload))
+
+    def _unpin_announced(self) -> None:
+        if self._announced is not None:
+            self._table.end_lease(self._announced, released=True)
+            self._announced = None
+
     def _hold(self, request: frames.Hold) -> None:
         lease, memory = self._table.lease(request.region, mapped=request.map and self._link.local)
+        self._unpin_announced()
         pin = next(self._pins)
         self._leases[pin] = lease
         gone = self._table.dropped(request.mapped)

@@ -1,0 +1,196 @@
+"""Where publishers leave their addresses: a folder, or a store.
+
+Each publisher of a rank claims the next serial number, and only the highest counts. That is how a
+replacement supersedes its predecessor for good, with no agreement between them.
+"""
+
+import os
+import re
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from datetime import timedelta
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any, TypeAlias, TypeVar
+from urllib.parse import urlsplit
+
+import msgspec
+import torch.distributed as dist
+from torch.distributed.distributed_c10d import Store  # type: ignore[attr-defined]
+
+from .documents import Record, decode
+from .errors import PublisherLost
+
+T = TypeVar("T")
+
+ChannelName: TypeAlias = str | os.PathLike[str] | Store
+
+
+class _Folder:
+    def __init__(self, path: Path) -> None:
+        if path.exists() and not path.is_dir():
+            raise NotADirectoryError(f"the channel {str(path)!r} is a file, and must be a folder")
+        self._path = path.absolute()
+
+    def _file(self, rank: int, serial: int) -> Path:
+        return self._path / f"rank-{rank}" / f"{serial}.json"
+
+    def _serials(self, rank: int) -> list[int]:
+        try:
+            names = os.listdir(self._file(rank, 0).parent)  # noqa: PTH208
+        except FileNotFoundError:
+            return []
+        return [int(name[:-5]) for name in names if re.fullmatch(r"[1-9][0-9]*\.json", name)]
+
+    def claim(self, rank: int) -> int:
+        self._file(rank, 0).parent.mkdir(parents=True, exist_ok=True)
+        while True:
+            older = self._serials(rank)
+            serial = max(older, default=0) + 1
+            with suppress(FileExistsError):
+                self._file(rank, serial).touch(exist_ok=False)
+                break
+        for each in older:
+            self._file(rank, each).unlink(missing_ok=True)
+        return serial
+
+    def write(self, rank: int, serial: int, data: bytes, *, secret: bool) -> None:
+        path = self._file(rank, serial)
+        draft = path.with_suffix(f".{os.urandom(4).hex()}.tmp")
+        with os.fdopen(
+            os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if secret else 0o666), "wb"
+        ) as file:
+            file.write(data)
+        draft.replace(path)
+
+    def newest(self, rank: int) -> tuple[int, bytes]:
+        serial = max(self._serials(rank), default=0)
+        try:
+            return serial, self._file(rank, serial).read_bytes()
+        except FileNotFoundError:
+            return serial, b""
+
+
+class _Store:
+    def __init__(self, connect: Callable[[], Store], name: str) -> None:
+        self._connect, self._prefix = connect, f"closeranks/weights/{name}"
+        self._client: Store | None = None
+
+    def _call(self, method: str, *args: Any) -> Any:
+        try:
+            if self._client is None:
+                self._client = self._connect()
+            return getattr(self._client, method)(*args)
+        except dist.DistError:
+            self._client = None
+            raise
+
+    def claim(self, rank: int) -> int:
+        return int(self._call("add", f"{self._prefix}/rank-{rank}/claims", 1))
+
+    def write(self, rank: int, serial: int, data: bytes, *, secret: bool) -> None:
+        key = f"{self._prefix}/rank-{rank}/{serial}"
+        self._call("set", key, data)
+        self._call("check", [key])  # `set` has no reply, and succeeds against a dead server
+
+    def newest(self, rank: int) -> tuple[int, bytes]:
+        serial = int(self._call("add", f"{self._prefix}/rank-{rank}/claims", 0))
+        key = f"{self._prefix}/rank-{rank}/{serial}"
+        return serial, bytes(self._call("get", key)) if self._call("check", [key]) else b""
+
+
+def _open(name: ChannelName, timeout: float) -> _Folder | _Store:
+    if isinstance(name, Store):
+        return _Store(lambda: name, "default")
+    if not isinstance(name, str | os.PathLike) or name == "":
+        raise TypeError(f"a channel is a folder, 'tcp://HOST:PORT/NAME' or a torch Store, not {name!r}")
+    if not isinstance(name, str) or not re.match(r"\w+://|[\w.-]+:\d+$", name):
+        return _Folder(Path(name).expanduser())
+    url = urlsplit(name if "://" in name else f"tcp://{name}")
+    host, port = url.hostname, url.port
+    if url.scheme != "tcp" or not host or not port:
+        raise ValueError(f"a store's address looks like 'tcp://HOST:PORT/NAME', not like {name!r}")
+    wait = timedelta(seconds=timeout)
+    return _Store(lambda: dist.TCPStore(host, port, timeout=wait), url.path.strip("/") or "default")
+
+
+class Channel:
+    """Reads and writes records on a thread of its own.
+
+    A frozen store ignores its clients' timeouts, and so does a hung file server. This way the caller
+    gets PublisherLost after ``timeout`` seconds.
+    """
+
+    def __init__(self, name: ChannelName, timeout: float) -> None:
+        self._place = _open(name, timeout)
+        self._name = "the channel's store" if isinstance(name, Store) else f"the channel {str(name)!r}"
+        self._calls: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
+        self._last: Future[Any] | None = None
+        threading.Thread(target=_serve, args=(self._calls,), name="closeranks-channel", daemon=True).start()
+
+    def __str__(self) -> str:
+        return self._name
+
+    def close(self) -> None:
+        self._calls.put(None)
+
+    @property
+    def stuck(self) -> bool:
+        """Whether a call that timed out has still not returned."""
+        return self._last is not None and not self._last.done()
+
+    def claim(self, record: Record, timeout: float) -> int:
+        """Become the publisher of ``record.rank``, and return the serial number."""
+        serial = self._call(lambda: self._place.claim(record.rank), timeout)
+        self.write(record, serial, timeout)
+        return serial
+
+    def write(self, record: Record, serial: int, timeout: float) -> None:
+        data, secret = msgspec.json.encode(record), record.token is not None
+        self._call(lambda: self._place.write(record.rank, serial, data, secret=secret), timeout)
+
+    def is_superseded(self, record: Record, serial: int, timeout: float) -> bool:
+        newest, current = self._call(lambda: self._newest(record.rank), timeout)
+        return newest > serial or (current is not None and current.address != record.address)
+
+    def records(self, timeout: float) -> list[Record]:
+        """The current publisher of each rank; nothing until all ranks of one run have come."""
+        return self._call(self._records, timeout)
+
+    def _newest(self, rank: int) -> tuple[int, Record | None]:
+        serial, data = self._place.newest(rank)
+        return serial, decode(data, Record, f"the record of rank {rank} in {self}") if data else None
+
+    def _records(self) -> list[Record]:
+        records: list[Record] = []
+        while not records or len(records) < records[0].ranks:
+            _, record = self._newest(len(records))
+            if record is None or (
+                records and (record.run, record.ranks) != (records[0].run, records[0].ranks)
+            ):
+                return []
+            records.append(record)
+        return records
+
+    def _call(self, function: Callable[[], T], timeout: float) -> T:
+        future: Future[T] = Future()
+        try:
+            if self._last is not None:
+                self._last.exception(timeout)
+            self._last = future
+            self._calls.put((function, future))
+            return future.result(timeout)
+        except TimeoutError:
+            raise PublisherLost(f"{self} has not answered for {timeout:g} s") from None
+        except dist.DistError as error:
+            raise PublisherLost(f"{self} cannot be reached: {str(error).splitlines()[0]}") from None
+
+
+def _serve(calls: "SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]") -> None:
+    for function, future in iter(calls.get, None):
+        try:
+            future.set_result(function())
+        except Exception as error:
+            future.set_exception(error)
