@@ -1,0 +1,18 @@
+"""Who holds which seat, and what happens after a fault. No I/O, no clock and no torch: events in, actions out.
+
+Three kinds of party exchange the `messages`: workers talk to their host's `Host`, and hosts to the one
+`Coordinator`. A healthy step sends none. A recovery goes like this:
+
+    worker            host                  coordinator
+                      Fault         ->                      a worker died, froze, or saw its network fail
+          <- Fence                  <-      Fence           a new term; the host fills its empty seats
+    Fenced ->         Fenced        ->
+          <- Release                <-      Release         nobody trusts the old communicators: abandon them
+    Report ->         Reports       ->                      each rank's `Standing`
+          <- Verdict                <-      Verdict         only if some wait in a commit; they report again
+          <- Plan                   <-      Plan            the step to go on from, and where state comes from
+    Running ->        Running       ->
+                                    <-      Recovered
+
+Every message names its term, and one of another term is dropped. A fault at any point starts again from the top.
+"""

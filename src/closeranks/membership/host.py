@@ -1,0 +1,262 @@
+"""An agent's decisions: it fills its host's seats, and speaks for their workers to the coordinator."""
+
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from closeranks.membership.messages import (
+    Begin,
+    Cause,
+    Closed,
+    Done,
+    End,
+    Enlist,
+    Fatal,
+    Fault,
+    Fence,
+    Fenced,
+    FromHost,
+    FromWorker,
+    Plan,
+    Ready,
+    Recovered,
+    Release,
+    Report,
+    Reports,
+    Running,
+    Seat,
+    Standby,
+    ToHost,
+    ToWorker,
+    Trouble,
+    Verdict,
+    slowest_phases,
+)
+from closeranks.membership.roster import Roster, Worker
+
+TROUBLE_GRACE = 1.0
+"""Seconds for which a failed operation waits to be explained by a loss, before it counts as a fault."""
+_SPARE_FAILURES = 3
+
+
+@dataclass(frozen=True)
+class Start:
+    worker: int
+    rank: int | None
+
+
+@dataclass(frozen=True)
+class Promote:
+    worker: int
+    rank: int
+
+
+@dataclass(frozen=True)
+class Kill:
+    worker: int
+
+
+@dataclass(frozen=True)
+class Tell:
+    worker: int
+    message: ToWorker
+
+
+@dataclass(frozen=True)
+class Send:
+    message: FromHost
+
+
+@dataclass(frozen=True)
+class Say:
+    text: str
+
+
+Action = Start | Promote | Kill | Tell | Send | Say
+
+
+class Host:
+    def __init__(self, roster: Roster, *, spares: int) -> None:
+        self.roster = roster
+        self.spares_wanted = spares
+        self.term = 0
+        self.enlisted = False
+        """Whether the script is one that calls `cr.init`."""
+        self.ended = False
+        self._recovering = False
+        self._closed = False
+        self._spare_failures = 0
+        self._sent: set[type] = set()
+        """What has been said for all seats in this term."""
+        self._trouble: tuple[float, Fault] | None = None
+
+    def on_order(self, order: ToHost) -> list[Action]:
+        if self.ended:
+            return []
+        match order:
+            case Begin():
+                return self._begin(order)
+            case Fence() if order.term > self.term:
+                return self._fence(order)
+            case Verdict() if order.term == self.term:
+                waiting = [w for w in self.roster.seats.values() if w.standing and w.standing.voting]
+                for worker in waiting:
+                    worker.standing = None
+                self._sent.discard(Reports)
+                return [Tell(worker.number, order) for worker in waiting]
+            case Release() | Plan() if order.term == self.term:
+                return self._to_seated(order)
+            case Recovered() if order.plan.term == self.term:
+                self._recovering = False
+                return self.refill()
+            case End():
+                self.ended = True
+        return []
+
+    def _enter(self, term: int) -> None:
+        self.term, self._trouble = term, None
+        self._sent.clear()
+
+    def _begin(self, begin: Begin) -> list[Action]:
+        self._enter(begin.term)
+        old = self.roster.everyone()
+        for worker in old:
+            self.roster.remove(worker)
+        self.roster.take_node(begin.node)
+        started = [Start(self.roster.add(rank).number, rank) for rank in self.roster.ranks]
+        return [*(Kill(worker.number) for worker in old), *started, *self.refill()]
+
+    def _fence(self, fence: Fence) -> list[Action]:
+        self._enter(fence.term)
+        self._recovering = True
+        for worker in self.roster.seats.values():
+            worker.standing = None
+        actions = self._to_seated(fence)
+        for rank in self.roster.vacancies():
+            spare = self.roster.promote(rank)
+            worker = spare or self.roster.add(rank)
+            worker.replacement = True
+            actions.append(Promote(worker.number, rank) if spare else Start(worker.number, rank))
+            if worker.enlisted:
+                actions.append(self._seat(worker))
+        return actions + self._speak()
+
+    def _seat(self, worker: Worker) -> Tell:
+        assert worker.rank is not None
+        worker.fenced = self.term  # It has no communicators yet.
+        device = self.roster.assign_device(worker)
+        seat = Seat(term=self.term, rank=worker.rank, device=device, replacement=worker.replacement)
+        return Tell(worker.number, seat)
+
+    def _to_seated(self, message: ToWorker) -> list[Action]:
+        return [Tell(worker.number, message) for worker in self.roster.seats.values() if worker.enlisted]
+
+    def refill(self) -> list[Action]:
+        """Start the missing spares, unless they would slow a recovery down or could not be used."""
+        if self._recovering or self._closed or self._spare_failures >= _SPARE_FAILURES:
+            return []
+        missing = self.spares_wanted - len(self.roster.spares)
+        return [Start(self.roster.add(None).number, None) for _ in range(missing)]
+
+    def on_message(self, number: int, message: FromWorker, now: float) -> list[Action]:
+        worker = self.roster.find(number)
+        if worker is None or self.ended:
+            return []
+        match message:
+            case Enlist(devices):
+                self.enlisted = worker.enlisted = True
+                self.roster.device_count = devices
+                if worker.rank is None:
+                    return [Tell(number, Standby(self.roster.assign_device(worker)))]
+                return [self._seat(worker)]
+            case Ready():
+                worker.ready, self._spare_failures = True, 0
+            case Fenced(term):
+                worker.fenced = max(worker.fenced, term)
+            case Report(term, standing) if term == self.term:
+                worker.standing = standing
+            case Running(term, phases) if term == self.term:
+                worker.running, worker.phases = term, phases
+                if not self._recovering and Running not in self._sent:  # The opening vote proves it for all.
+                    self._sent.add(Running)
+                    return [Send(message)]
+            case Trouble(term, reason) if term == self.term and self._trouble is None:
+                detail = f"Rank {worker.rank} saw that {reason}"
+                self._trouble = now + TROUBLE_GRACE, Fault(cause=Cause.STALLED, detail=detail, enlisted=True)
+            case Closed():
+                return self._close()
+            case Fatal():
+                return [Send(message)]
+        return self._speak()
+
+    def _close(self) -> list[Action]:
+        was_closed, self._closed = self._closed, True
+        return [] if was_closed else [Send(Closed())]
+
+    def _speak(self) -> list[Action]:
+        """Say what now holds for every seat of a host in recovery, once in each term."""
+        if not self._recovering or self.roster.vacancies():
+            return []
+        seats = self.roster.seats
+        workers, term = seats.values(), self.term
+        news: list[FromHost] = []
+        if all(worker.fenced >= term or not worker.enlisted for worker in workers):
+            news.append(Fenced(term))
+        standings = {rank: worker.standing for rank, worker in seats.items() if worker.standing is not None}
+        if len(standings) == len(seats):
+            news.append(Reports(term, standings))
+        if all(worker.running == term for worker in workers):
+            news.append(Running(term, slowest_phases(worker.phases for worker in workers)))
+        news = [message for message in news if type(message) not in self._sent]
+        self._sent.update(map(type, news))
+        return [Send(message) for message in news]
+
+    def on_exit(self, number: int) -> list[Action]:
+        """A worker exited with status 0."""
+        worker = self.roster.find(number)
+        if worker is None or self.ended:
+            return []
+        if worker.rank is None:
+            return self._lose_spare(worker, "ran to its end without calling cr.init", hopeless=True)
+        worker.exited = True
+        if self._recovering and worker.running < self.term:
+            return [Send(Fatal(f"Rank {worker.rank} exited during a recovery."))]
+        done = not self.roster.vacancies() and all(seated.exited for seated in self.roster.seats.values())
+        closing = self._close() if worker.running >= 0 else []
+        return [*closing, *([Send(Done())] if done else [])]
+
+    def on_loss(self, number: int, fault: Fault) -> list[Action]:
+        """A worker died, or must: it is frozen, hung or evicted."""
+        worker = self.roster.find(number)
+        if worker is None or self.ended:
+            return []
+        if worker.rank is None:
+            hopeless = not worker.enlisted and fault.cause in (Cause.EXCEPTION, Cause.EXIT)
+            return [Kill(number), *self._lose_spare(worker, fault.detail, hopeless=hopeless)]
+        self.roster.remove(worker)
+        # A spare starts without a rank, which may be all that is wrong with it.
+        signature = "" if worker.was_spare and not worker.enlisted else fault.signature
+        return [Kill(number), Send(replace(fault, enlisted=self.enlisted, signature=signature))]
+
+    def _lose_spare(self, spare: Worker, detail: str, *, hopeless: bool) -> list[Action]:
+        self.roster.remove(spare)
+        had_given_up = self._spare_failures >= _SPARE_FAILURES
+        self._spare_failures += _SPARE_FAILURES if hopeless else not spare.ready
+        if self._spare_failures < _SPARE_FAILURES:
+            return [Say(f"A spare {detail}. Another takes its place."), *self.refill()]
+        advice = (
+            "The job goes on without spares, and starts a fresh process for a lost rank. "
+            "A spare has no RANK or LOCAL_RANK until cr.init returns."
+        )
+        return [] if had_given_up else [Say(f"A spare {detail}. {advice}")]
+
+    @property
+    def has_trouble(self) -> bool:
+        return self._trouble is not None
+
+    def tick(self, now: float, step: int, attempt: int) -> list[Action]:
+        """Call this now and then, with the step that the host's workers are in."""
+        if self._trouble is None or now < self._trouble[0] or self.ended:
+            return []
+        fault, self._trouble = self._trouble[1], (float("inf"), self._trouble[1])
+        return [Send(replace(fault, step=step, attempt=attempt, signature="stalled"))]

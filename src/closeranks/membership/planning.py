@@ -1,0 +1,110 @@
+"""The commit rule, and the choice of where a job goes on from."""
+
+from collections.abc import Iterable, Mapping
+from itertools import cycle
+
+from closeranks.membership.messages import Holding, Plan, Repeats, Source, Standing, Verdict
+
+_REPEATS_KEPT = 64
+
+
+class StateLostError(Exception):
+    """Nothing is left that the job could go on from exactly."""
+
+
+def attempt_of(step: int, repeats: Repeats) -> int:
+    return sum(first <= step <= last for first, last in repeats)
+
+
+def verdict(term: int, standings: Mapping[int, Standing]) -> Verdict | None:
+    """A step commits if any survivor committed it. None if nobody waits to know."""
+    if not any(standing.voting for standing in standings.values()):
+        return None
+    return Verdict(term, max(standing.reached for standing in standings.values()))
+
+
+def plan(term: int, standings: Mapping[int, Standing]) -> Plan:
+    """Go on from a live peer, else a snapshot, else a checkpoint. Raises `StateLostError` without any."""
+    everyone = standings.values()
+    reached = max(standing.reached for standing in everyone)
+    snapshot = max(set.intersection(*(set(standing.snapshots) for standing in everyone)), default=None)
+    checkpoint = min((s.checkpoint for s in everyone if s.checkpoint is not None), default=None)
+    donors, caveat = _from_peers(standings, reached)
+
+    if donors is not None and (not caveat or (snapshot is None and checkpoint is None)):
+        step, source = reached, Source.PEER
+    elif snapshot is not None and (checkpoint is None or snapshot >= checkpoint):
+        step, source, donors, caveat = snapshot, Source.SNAPSHOT, {}, ""
+    elif checkpoint is not None:
+        step, source, donors, caveat = checkpoint, Source.CHECKPOINT, {}, ""
+    else:
+        raise StateLostError(_what_was_lost(standings, caveat))
+
+    repeats, repeated = _repeats(everyone, step)
+    closing = any(standing.closing and standing.reached == step for standing in everyone)
+    return Plan(
+        term=term,
+        step=step,
+        source=source,
+        donors=donors,
+        repeats=repeats,
+        repeated=repeated,
+        closing=closing,
+        caveat=caveat,
+    )
+
+
+def _from_peers(standings: Mapping[int, Standing], step: int) -> tuple[dict[int, int] | None, str]:
+    """Who gives large state to whom, with any doubt about it. None, with the reason, if that cannot work."""
+
+    def holders(holding: Holding) -> list[int]:
+        return sorted(r for r, s in standings.items() if s.reached == step and s.holding is holding)
+
+    whole = holders(Holding.WHOLE)
+    givers = whole or holders(Holding.LIKELY)
+    needy = sorted(standings.keys() - set(givers))
+    everyone = standings.values()
+    if needy and not all(standing.replicated for standing in everyone):
+        return None, "its state has no replica"
+    if not givers:
+        return None, "no surviving rank holds the state of a whole step"
+    if any(step not in standing.records for standing in everyone):
+        return None, f"a seat's record for step {step} is gone"
+    unfinished = not all(standing.records[step] for standing in everyone)
+    if unfinished and any(standing.changes_late for standing in everyone):
+        return None, f"a seat's own state changed after the commit of step {step - 1}"
+
+    caveat = ""
+    if not whole:
+        caveat = (
+            "A pause was cut short the first time that it ran, and is not run again. "
+            "If it would have changed protected state, that change is missing."
+        )
+    elif unfinished and any(standing.untried for standing in everyone):
+        caveat = (
+            "The rank was lost after the first commit of the loop. If it alone changes protected state "
+            "after a commit, that change is missing."
+        )
+    return dict(zip(needy, cycle(givers))), caveat
+
+
+def _what_was_lost(standings: Mapping[int, Standing], reason: str) -> str:
+    lost = sorted(rank for rank, standing in standings.items() if standing.reached < 0)
+    shown = ", ".join(map(str, lost[:16])) + (", ..." if len(lost) > 16 else "")
+    whose = f"The state of rank{'s' * (len(lost) > 1)} {shown}" if lost else "The state"
+    return (
+        f"{whose} is lost: {reason}, no snapshot is whole on every rank, and there is no checkpoint. "
+        "Pass checkpoint_dir= or snapshot_every= to job.steps to survive this."
+    )
+
+
+def _repeats(everyone: Iterable[Standing], step: int) -> tuple[Repeats, int]:
+    """Count each attempt that was begun once, even if an interrupted recovery has counted it already."""
+    standings = list(everyone)
+    repeats = max(standings, key=lambda standing: standing.repeats_term).repeats
+    begun = [s.begun for s in standings if s.begun is not None and s.begun[0] >= step]
+    for last, attempt in sorted(begun, reverse=True):
+        while attempt_of(last, repeats) <= attempt:
+            repeats = (*repeats, (step, last))
+    repeated = max((last - step + 1 for last, _ in begun), default=0)
+    return repeats[-_REPEATS_KEPT:], repeated
