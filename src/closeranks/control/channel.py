@@ -1,0 +1,65 @@
+"""Typed messages, with descriptors, over a Unix socket."""
+
+import os
+import socket
+import struct
+import threading
+from collections import deque
+from collections.abc import Sequence
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+MAX_MESSAGE = 16 << 20
+_HEAD = struct.Struct("!IB")
+_MAX_DESCRIPTORS = 8
+
+Incoming = TypeVar("Incoming")
+
+
+class Channel(Generic[Incoming]):
+    """Any thread may send, and one receives. Each message is a length, a count of descriptors, and msgpack."""
+
+    def __init__(self, connection: socket.socket, incoming: Any) -> None:
+        self.socket = connection
+        self._decode = msgspec.msgpack.Decoder(incoming).decode
+        self._buffer = bytearray()
+        self._descriptors: deque[int] = deque()
+        self._lock = threading.RLock()
+
+    def send(self, message: msgspec.Struct, descriptors: Sequence[int] = ()) -> None:
+        body = msgspec.msgpack.encode(message)
+        data = _HEAD.pack(len(body), len(descriptors)) + body
+        with self._lock:
+            sent = socket.send_fds(self.socket, [data], descriptors) if descriptors else 0
+            self.socket.sendall(data[sent:], socket.MSG_NOSIGNAL)
+
+    def receive(self) -> list[tuple[Incoming, list[int]]]:
+        """Read once, and return the messages that are now whole. Raises EOFError or ValueError for good."""
+        try:
+            data, descriptors, _, _ = socket.recv_fds(self.socket, 1 << 16, _MAX_DESCRIPTORS)
+        except ConnectionError:
+            raise EOFError from None
+        for descriptor in descriptors:
+            os.set_inheritable(descriptor, False)
+        self._descriptors.extend(descriptors)
+        if not data:
+            raise EOFError
+        self._buffer += data
+        messages = []
+        while len(self._buffer) >= _HEAD.size:
+            length, count = _HEAD.unpack_from(self._buffer)
+            if length > MAX_MESSAGE or count > len(self._descriptors):
+                raise ValueError("a malformed message")
+            end = _HEAD.size + length
+            if len(self._buffer) < end:
+                break
+            message = self._decode(self._buffer[_HEAD.size : end])
+            messages.append((message, [self._descriptors.popleft() for _ in range(count)]))
+            del self._buffer[:end]
+        return messages
+
+    def close(self) -> None:
+        while self._descriptors:
+            os.close(self._descriptors.pop())
+        self.socket.close()

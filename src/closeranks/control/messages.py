@@ -1,0 +1,81 @@
+"""What a worker and its agent tell each other, besides the messages of `membership`."""
+
+from closeranks.membership import messages as membership
+from closeranks.membership.messages import Message
+
+
+class Hello(Message, frozen=True):
+    key: str
+
+
+class Welcome(Message, frozen=True):
+    """Comes with two descriptors: the worker's ring, and a file for its stacks."""
+
+    dump_folder: str
+    """Where torch's own recorder is to be dumped."""
+
+
+class Site(Message, frozen=True):
+    """Where the job is. It comes before a seat, and before a term in which any of it has changed."""
+
+    environment: dict[str, str]
+    """torchrun's variables for the seat, with the store's address."""
+    address: str
+    """The one that this host's workers listen on."""
+    token: str
+
+
+class Borrow(Message, frozen=True):
+    """Ask for the seat's memory of this name, which outlives the worker. It is empty at first."""
+
+    name: str
+    exclusive: bool = False
+    """Wait until the seat's last holder is quite gone, since its device may still be writing."""
+
+
+class Lent(Message, frozen=True):
+    """Comes with the memory's descriptor."""
+
+    name: str
+
+
+class Raised(Message, frozen=True):
+    """The script ended with an exception."""
+
+    summary: str
+    place: str
+    traceback: str
+
+
+class Leaving(Message, frozen=True):
+    """The worker gives up its seat between two steps, and waits to be ended."""
+
+    reason: str
+
+
+class Paused(Message, frozen=True):
+    """The worker does long work on purpose, or with None, has finished it."""
+
+    reason: str | None
+
+
+class Notice(Message, frozen=True):
+    """Something that the user is to be told, once for all ranks."""
+
+    text: str
+
+
+class Dump(Message, frozen=True):
+    """Write torch's own recorder to the dump folder."""
+
+
+class Dumped(Message, frozen=True):
+    pass
+
+
+class Refused(Message, frozen=True):
+    reason: str
+
+
+Upward = membership.FromWorker | Hello | Borrow | Raised | Leaving | Paused | Notice | Dumped
+Downward = membership.ToWorker | Welcome | Site | Lent | Dump | Refused
