@@ -1,0 +1,71 @@
+"""Who in torch is calling a process group. torch passes none of this on, so it is read from the stack."""
+
+import sys
+from collections.abc import Container
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.distributed import distributed_c10d
+
+_OBJECT_COLLECTIVES = frozenset(
+    {
+        "all_gather_object",
+        "broadcast_object_list",
+        "gather_object",
+        "recv_object_list",
+        "scatter_object_list",
+        "send_object_list",
+    }
+)
+_WEIGHT_SYNCS = frozenset({"_sync_module_states", "distribute_tensor", "set_model_state_dict"})
+
+
+def _frame_of(names: Container[str], depth: int) -> FrameType | None:
+    frame: FrameType | None = sys._getframe(2)
+    for _ in range(depth):
+        if frame is None:
+            break
+        if frame.f_code.co_name in names and frame.f_globals.get("__name__", "").startswith("torch."):
+            return frame
+        frame = frame.f_back
+    return None
+
+
+def in_object_collective() -> bool:
+    """Whether the result is about to be unpickled, and so must never be made up."""
+    return _frame_of(_OBJECT_COLLECTIVES, 6) is not None
+
+
+def in_weight_sync() -> bool:
+    """Whether DDP, DTensor or DCP is handing out a model's first weights."""
+    return _frame_of(_WEIGHT_SYNCS, 20) is not None
+
+
+def batch_length() -> int:
+    """How many calls the running `batch_isend_irecv` makes, or 0 outside one."""
+    frame = _frame_of({"batch_isend_irecv"}, 5)
+    return 0 if frame is None else len(frame.f_locals["p2p_op_list"])
+
+
+def adopt_broadcast_objects(payload: torch.Tensor) -> None:
+    """On the root of `broadcast_object_list`, which keeps its own objects, put `payload`'s in their place."""
+    frame = _frame_of({"broadcast_object_list"}, 10)
+    assert frame is not None
+    names = frame.f_locals
+    sizes = names["object_sizes_tensor"].tolist()
+    names["object_list"][:] = [
+        distributed_c10d._tensor_to_object(part.clone(), size, names["group"])
+        for part, size in zip(payload.split(sizes), sizes, strict=True)
+    ]
+
+
+def in_object_broadcast() -> bool:
+    return _frame_of({"broadcast_object_list"}, 10) is not None
+
+
+def new_group_arguments() -> dict[str, Any]:
+    """The `group_desc` and `device_id` of the group that is being made."""
+    frame = _frame_of({"_new_process_group_helper"}, 8)
+    names = {} if frame is None else frame.f_locals
+    return {name: names.get(name) for name in ("group_desc", "device_id")}

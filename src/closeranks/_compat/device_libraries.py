@@ -1,0 +1,152 @@
+"""A bare NCCL or XCCL backend."""
+
+import os
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C import _distributed_c10d as native
+
+from closeranks._compat.c10d import options_for
+
+# torch reads these when a backend is made. They keep its watchdog from ending, or stalling, a survivor.
+_SURVIVAL = {
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    "TORCH_NCCL_BLOCKING_WAIT": "0",
+    "TORCH_NCCL_ENABLE_MONITORING": "0",
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "1",
+    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
+}
+
+
+def prepare_environment(*, recoverable: bool) -> None:
+    """Call this on the main thread before any backend is made: `setenv` is not safe beside `getenv`."""
+    os.environ.setdefault("TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING", "0")
+    if recoverable:
+        os.environ.update(_SURVIVAL)
+
+
+def library_of(device: torch.device) -> str:
+    return dist.Backend.default_device_backend_map[device.type]
+
+
+def backend_class(name: str) -> Any:
+    # torch 2.16 builds a rewritten NCCL backend in place of the old one.
+    candidates = {"nccl": ("ProcessGroupNCCL2", "ProcessGroupNCCL"), "xccl": ("ProcessGroupXCCL",)}
+    legacy = os.environ.get("TORCH_DIST_USE_NCCL2") == "0"
+    for candidate in candidates.get(name, ())[legacy:]:
+        if hasattr(native, candidate):
+            return getattr(native, candidate)
+    raise RuntimeError(f"this build of torch has no {name} backend that closeranks can use")
+
+
+def new_backend(store: dist.Store, rank: int, size: int, options: Any, device: torch.device) -> Any:
+    make = backend_class(library_of(device))
+    if make.__name__ == "ProcessGroupNCCL2":
+        return make(store, rank, size, options, device)
+    return make(store, rank, size, options)
+
+
+class DeviceLibrary:
+    """One communicator, connected when this is made. `launch` queues on the current stream."""
+
+    def __init__(
+        self,
+        store: dist.Store,
+        *,
+        ranks: Sequence[int],
+        rank: int,
+        name: str,
+        device: torch.device,
+        timeout: timedelta,
+        options: Any,
+        recoverable: bool,
+    ) -> None:
+        self.name = library_of(device)
+        self.version = ".".join(map(str, torch.cuda.nccl.version())) if self.name == "nccl" else ""
+        self._device = device
+        options = options or backend_class(self.name).Options()
+        # Where a fault is survived, closeranks keeps the timeout, and torch's must not come first.
+        options._timeout = timeout * 2 if recoverable else timeout
+        options.global_ranks_in_group = list(ranks)
+        options.group_name = name
+        self.stream_priority = -1 if getattr(options, "is_high_priority_stream", False) else 0
+        self._backend = new_backend(store, rank, len(ranks), options, device)
+        # Some calls are bound only on a ProcessGroup, so the backend gets one of its own.
+        self._group: Any = dist.ProcessGroup(store, rank, len(ranks))
+        kind = dist.Backend.backend_type_map[self.name]
+        self._group._set_default_backend(kind)
+        self._group._register_backend(device, kind, self._backend)
+        self._backend.eager_connect_single_device(device)
+
+    def is_capturing(self) -> bool:
+        return self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+    def launch(self, op: Any) -> None:
+        work = self._start(op)
+        if work is not None:
+            work.wait()  # This orders the current stream after the library's. The host goes on.
+
+    def _start(self, op: Any) -> Any:
+        backend, kind = self._backend, str(op.kind)
+        inputs, outputs = list(op.inputs), list(op.outputs)
+        if kind == "send":
+            return backend.send(inputs, op.root, op.tag)
+        if kind == "recv":
+            if op.root is None:
+                raise ValueError(f"{self.name} cannot receive from any rank: name the source")
+            return backend.recv(outputs, op.root, op.tag)
+        if kind == "batch":
+            self._group._start_coalescing(self._device)
+            for part in op.parts:
+                self._start(part)
+            return self._group._end_coalescing(self._device)
+        coalesced = kind == "all_reduce" and len(inputs) > 1
+        options = options_for(
+            "all_reduce_coalesced" if coalesced else kind,
+            None,
+            root=op.root,
+            reduction=op.reduction,
+            asynchronous=False,
+        )
+        match kind:
+            case "all_reduce":
+                return (backend.allreduce_coalesced if coalesced else backend.allreduce)(inputs, options)
+            case "broadcast" | "reduce":
+                return getattr(backend, kind)(inputs, options)
+            case "all_gather":
+                return backend.allgather([outputs], inputs, options)
+            case "all_gather_single" if len(inputs) == 1:
+                return backend._allgather_base(outputs[0], inputs[0], options)
+            case "all_gather_single":
+                return self._coalesced("all_gather_single", "allgather_into_tensor")(outputs, inputs, options)
+            case "reduce_scatter":
+                return backend.reduce_scatter(outputs, [inputs], options)
+            case "reduce_scatter_single" if len(inputs) == 1:
+                return backend._reduce_scatter_base(outputs[0], inputs[0], options)
+            case "reduce_scatter_single":
+                return self._coalesced(kind, "reduce_scatter_tensor")(outputs, inputs, options)
+            case "all_to_all":
+                return backend.alltoall(outputs, inputs, options)
+            case "all_to_all_single":
+                splits = list(op.output_splits), list(op.input_splits)
+                return backend.alltoall_base(outputs[0], inputs[0], *splits, options)
+            case "gather":
+                return backend.gather([outputs] if outputs else [], inputs, options)
+            case "scatter":
+                return backend.scatter(outputs, [inputs] if inputs else [], options)
+        raise AssertionError(kind)
+
+    def _coalesced(self, name: str, older_name: str) -> Any:
+        return getattr(self._group, f"{name}_coalesced", None) or getattr(
+            self._group, f"{older_name}_coalesced"
+        )
+
+    def abort(self) -> None:
+        self._backend.abort()
+
+    def shutdown(self) -> None:
+        self._backend.shutdown()

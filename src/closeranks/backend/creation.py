@@ -1,0 +1,53 @@
+"""Makes a group when torch asks for one."""
+
+import os
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from closeranks._compat.callers import new_group_arguments
+from closeranks._compat.device_libraries import prepare_environment
+from closeranks._compat.stock import stock_group
+from closeranks.backend.communicator import Blueprint
+from closeranks.backend.devices import default_device
+from closeranks.backend.group import StableGroup
+from closeranks.backend.network import Network, current_network, install
+from closeranks.backend.options import BackendOptions
+from closeranks.control import environment
+from closeranks.control.client import connect
+from closeranks.recorder import Recorder
+
+
+def create_group(arguments: Any, pg_options: Any) -> dist.ProcessGroup:
+    """`arguments` are torch's `_DistributedBackendOptions`."""
+    extras = new_group_arguments()
+    options = BackendOptions.of(pg_options)
+    network = current_network()
+    device = network.device if network else extras["device_id"] or default_device()
+    if environment.wants_stock_backend():
+        return stock_group(arguments, device, options.library)
+    ranks = tuple(arguments.global_ranks_in_group or range(arguments.group_size))
+    network = network or install(_network_without_recovery(device))
+    if not arguments.global_ranks_in_group and not network.recoverable:
+        network.recorder.identify(
+            rank=arguments.group_rank, world_size=arguments.group_size, host=os.environ.get(environment.HOST)
+        )
+    blueprint = Blueprint(
+        store=arguments.store,
+        ranks=ranks,
+        rank=arguments.group_rank,
+        name=arguments.group_id,
+        device=device,
+        timeout=arguments.timeout,
+        options=options,
+        recoverable=network.recoverable,
+    )
+    return StableGroup(network.add(extras["group_desc"] or "undefined", blueprint))
+
+
+def _network_without_recovery(device: torch.device) -> Network:
+    """For a script that calls `init_process_group` itself. Under our launcher it still has the recorder."""
+    prepare_environment(recoverable=False)
+    client = connect()
+    return Network(device, Recorder(client.ring if client else None))

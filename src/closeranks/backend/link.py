@@ -1,0 +1,185 @@
+"""One group's communicator, through all its terms."""
+
+import threading
+from contextlib import suppress
+from dataclasses import replace
+from datetime import timedelta
+from functools import partial
+from typing import TYPE_CHECKING
+
+from torch.distributed import PrefixStore, Store
+
+from closeranks._compat.c10d import reduction_name
+from closeranks.backend import kinds
+from closeranks.backend.communicator import Blueprint, Communicator
+from closeranks.backend.errors import FaultError
+from closeranks.backend.operations import Kind, Operation
+from closeranks.backend.threads import in_background
+from closeranks.backend.work import Work
+
+if TYPE_CHECKING:
+    from closeranks.backend.network import Network
+
+
+class _Build:
+    """A communicator in the making. A peer's loss can block its constructor for minutes, so nobody waits
+    for the constructor itself, only for `done`."""
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        self.blueprint = blueprint
+        self.communicator: Communicator | None = None
+        self.done = threading.Event()
+        self._lock = threading.Lock()
+        self._abandoned = False
+
+    def meet_and_make(self) -> None:
+        """Wait until all members are here. That wait can be called off, which the constructor's cannot."""
+        blueprint = self.blueprint
+        store = blueprint.store.clone()  # A client that waits is blocked for all its threads.
+        if store.add("arrived", 1) == blueprint.size:
+            store.compare_set("met", "", "all")
+        store.wait(["met"], blueprint.timeout)
+        if store.get("met") != b"all":
+            raise FaultError("a member left before the group was made")
+        self.make(replace(blueprint, store=store))
+
+    def make(self, blueprint: Blueprint) -> None:
+        communicator = kinds.build(blueprint)
+        with self._lock:
+            if self._abandoned:
+                communicator.abandon()
+            else:
+                self.communicator = communicator
+        self.done.set()
+
+    def abandon(self) -> None:
+        with self._lock:
+            if self._abandoned:
+                return
+            self._abandoned = True
+        if self.communicator is not None:
+            self.communicator.abandon()
+        else:
+            in_background(self._call_off)
+        self.done.set()
+
+    def _call_off(self) -> None:
+        with suppress(RuntimeError):  # If the store is gone, so is the wait.
+            self.blueprint.store.clone().compare_set("met", "", "called off")
+
+
+class Link:
+    """Issues and records one group's operations. `key` names the group on all its members."""
+
+    def __init__(self, network: "Network", key: str, description: str, blueprint: Blueprint) -> None:
+        self.network, self.key, self.description, self.blueprint = network, key, description, blueprint
+        self.made_in_set_up = network.set_up is not None
+        self.timeout: timedelta | None = None
+        """Set by the user after the group was made."""
+        self._build: _Build | None = None
+        self._handle = -1
+
+    def connect(self, store: Store, *, wait: bool) -> None:
+        """Make the communicator, under a prefix of `store` that no earlier one has used."""
+        blueprint = replace(self.blueprint, store=PrefixStore(self.network.fresh_prefix(self.key), store))
+        build = self._build = _Build(blueprint)
+        self._handle = -1
+        if not blueprint.recoverable:
+            build.make(blueprint)
+            return
+        if self.network.fault is None:
+            in_background(partial(self._make, build))
+        else:
+            build.abandon()
+        if wait:
+            build.done.wait()
+
+    def _make(self, build: _Build) -> None:
+        try:
+            build.meet_and_make()
+        except Exception as error:
+            if not build.done.is_set():
+                self.network.break_down(f"group {self.description} could not be made: {error}")
+            build.done.set()
+
+    def interrupt(self) -> None:
+        """Stop waiting for a communicator that is not made yet."""
+        if self._build is not None and self._build.communicator is None:
+            self._build.abandon()
+
+    def abandon(self) -> None:
+        if self._build is not None:
+            self._build.abandon()
+
+    def close(self) -> None:
+        build, self._build = self._build, None
+        if build is not None and build.communicator is not None and self.network.fault is None:
+            build.communicator.close()
+        elif build is not None:
+            build.abandon()
+
+    def issue(self, operation: Operation) -> Work:
+        network = self.network
+        operation.timeout = operation.timeout or self.timeout
+        work = Work(operation, network, lenient=network.lenient, verified=network.verified)
+        if network.set_up is not None and network.set_up.intercept(self, operation, work):
+            return work
+        if network.watcher is not None:
+            network.watcher()
+        communicator = self._communicator()
+        if communicator is not None and network.fault is None:
+            work.tokens = self._record(communicator, operation)
+        if not network.admit(work, self):
+            return work
+        try:
+            if communicator is None:
+                raise RuntimeError(f"group {self.description} was destroyed")
+            communicator.issue(operation, work)
+        except Exception as error:
+            was_abandoned = work.error is not None
+            work.fail(error)
+            if not was_abandoned:
+                raise
+        return work
+
+    def nothing(self) -> Work:
+        """Work that is already complete."""
+        work = Work(Operation(Kind.BATCH), self.network, lenient=False, verified=False)
+        work.complete()
+        return work
+
+    def _communicator(self) -> Communicator | None:
+        build = self._build
+        if build is None:
+            return None
+        if build.communicator is None:
+            build.done.wait()
+        return build.communicator
+
+    def _record(self, communicator: Communicator, operation: Operation) -> list[int]:
+        recorder, ranks = self.network.recorder, self.blueprint.ranks
+        if self._handle < 0:
+            self._handle = recorder.declare_group(
+                self.key,
+                self.description,
+                ranks,
+                comm_lib=communicator.library,
+                comm_lib_version=communicator.version,
+            )
+        tokens = []
+        for op in operation.parts or (operation,):
+            other = None if op.root is None else ranks[op.root]
+            root, peer = (None, other) if op.is_p2p else (other, None)
+            reduction = None if op.reduction is None else reduction_name(op.reduction)
+            tokens.append(
+                recorder.begin(
+                    self._handle,
+                    op.kind.value,
+                    op.inputs,
+                    op.outputs,
+                    root=root,
+                    peer=peer,
+                    reduction=reduction,
+                )
+            )
+        return tokens

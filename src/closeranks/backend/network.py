@@ -1,0 +1,207 @@
+"""All the groups of this process, which end one term and begin the next together.
+
+A term ends in two moves. `fence` fails every pending operation and all later ones. `release` abandons the
+communicators, and comes only when every survivor is fenced: an aborted NCCL kernel passes garbage on, and a
+peer that was not yet fenced would take that for a result.
+"""
+
+import atexit
+import os
+import threading
+import zlib
+from collections import Counter
+from collections.abc import Callable
+from itertools import count
+
+import torch
+from torch.distributed import Store
+
+from closeranks.backend.communicator import Blueprint
+from closeranks.backend.errors import FaultError
+from closeranks.backend.link import Link
+from closeranks.backend.set_up import SetUp
+from closeranks.backend.work import Work
+from closeranks.recorder import Recorder
+
+
+class Network:
+    """`on_trouble` makes it recoverable: it is told of a failure that this process was the first to see."""
+
+    def __init__(
+        self, device: torch.device, recorder: Recorder, on_trouble: Callable[[str], None] | None = None
+    ) -> None:
+        self.device, self.recorder = device, recorder
+        self.recoverable = on_trouble is not None
+        self.term = 0
+        self.store: Store | None = None
+        """This term's, in a recoverable job. A newcomer has none until its set-up is over."""
+        self.fault: FaultError | None = None
+        """Why the term is over, if it is."""
+        self.failures = 0
+        """How many operations have failed so far."""
+        self.lenient = False
+        self.verified = False
+        """What new work is; see `Work`."""
+        self.set_up: SetUp | None = None
+        self.watcher: Callable[[], None] | None = None
+        """Called before each operation."""
+        self.links: dict[str, Link] = {}
+        self._on_trouble = on_trouble
+        self._on_fence: set[Callable[[], None]] = set()
+        self._lock = threading.RLock()
+        self._pending: dict[Work, Link] = {}
+        self._builds: Counter[str] = Counter()
+        self._fenced_below = 0
+        self._pid = os.getpid()
+        atexit.register(self._close)
+
+    def add(self, description: str, blueprint: Blueprint) -> Link:
+        """Make a group's link. Its key does not depend on torch's count of groups, which a newcomer lacks."""
+        members = zlib.crc32(repr(blueprint.ranks).encode())
+        keys = (f"{members:08x}.{number}" for number in count())
+        link = Link(self, next(key for key in keys if key not in self.links), description, blueprint)
+        with self._lock:
+            self.links[link.key] = link
+        if not self.recoverable:
+            link.connect(blueprint.store, wait=True)
+        elif self.store is not None:
+            # A group made inside the loop is made again by a newcomer, at a moment that nobody can know.
+            link.connect(self.store, wait=link.made_in_set_up)
+            if link.made_in_set_up:
+                self.check()
+        return link
+
+    def remove(self, link: Link) -> None:
+        """Close a group, once its operations have ended."""
+        self.settle(link)
+        with self._lock:
+            self.links.pop(link.key, None)
+        link.close()
+
+    def discard(self, link: Link) -> None:
+        """Abandon a group, and fail its operations."""
+        with self._lock:
+            self.links.pop(link.key, None)
+        for work in self._pending_on(link):
+            work.fail(RuntimeError("the group was aborted"))
+        link.abandon()
+
+    def fresh_prefix(self, key: str) -> str:
+        self._builds[key] += 1
+        # torchrun keeps its store when it restarts the workers.
+        restarts = "" if self.recoverable else os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
+        return f"{restarts}/{key}/{self._builds[key]}"
+
+    def begin_term(self, term: int, store: Store) -> None:
+        """Give every group a new communicator. Raises `FaultError` if this term is over too."""
+        self.release(term)
+        with self._lock:
+            if term < self._fenced_below:
+                raise FaultError(f"term {term} is over")
+            self.term, self.store, self.fault = term, store, None
+            self._builds.clear()
+        self.recorder.enter_term(term)
+        for link in list(self.links.values()):
+            link.connect(store, wait=link.made_in_set_up)
+        self.check()
+
+    def fence(self, new_term: int, reason: str) -> None:
+        """End every term before `new_term`. From any thread. No tensor on the CPU is written afterwards."""
+        with self._lock:
+            self._fenced_below = max(self._fenced_below, new_term)
+            if self.term >= new_term:
+                return
+            fault = self.fault = self.fault or FaultError(reason)
+            pending, links, callbacks = list(self._pending), list(self.links.values()), list(self._on_fence)
+        for callback in callbacks:
+            callback()
+        for link in links:
+            link.interrupt()
+        for work in pending:
+            work.fail(fault)
+
+    def release(self, new_term: int) -> None:
+        """Abandon the communicators of the terms before `new_term`, which frees the device."""
+        with self._lock:
+            if self.term < new_term:
+                for link in self.links.values():
+                    link.abandon()
+
+    def break_down(self, reason: str) -> None:
+        """End this term because of a failure that was seen here."""
+        with self._lock:
+            is_news, term = self.fault is None, self.term
+        self.fence(term + 1, reason)
+        if is_news and self._on_trouble is not None:
+            self._on_trouble(reason)
+
+    def when_fenced(self, callback: Callable[[], None]) -> Callable[[], None]:
+        """Call `callback` when the term ends, or now if it has. Returns a function that withdraws it."""
+        with self._lock:
+            self._on_fence.add(callback)
+            is_over = self.fault is not None
+        if is_over:
+            callback()
+        return lambda: self._on_fence.discard(callback)
+
+    def check(self) -> None:
+        if self.fault is not None:
+            raise FaultError(str(self.fault))
+
+    def settle(self, link: Link | None = None, *, but: Work | None = None) -> None:
+        """Wait until every operation so far has ended, on the device too: one group's, or all groups'."""
+        for work in self._pending_on(link):
+            if work is not but:
+                work.join()
+
+    def _pending_on(self, link: Link | None) -> list[Work]:
+        with self._lock:
+            return [work for work, owner in self._pending.items() if link is None or owner is link]
+
+    def admit(self, work: Work, link: Link) -> bool:
+        """Count `work` as pending, or fail it if the term is over."""
+        with self._lock:
+            fault = self.fault
+            if fault is None:
+                self._pending[work] = link
+                return True
+        work.fail(fault)
+        return False
+
+    def settled(self, work: Work, device_ns: int | None) -> None:
+        for token in work.tokens:
+            if work.error is None:
+                self.recorder.finish(token, device_ns=device_ns)
+            else:
+                self.recorder.fail(token)
+        with self._lock:
+            self.failures += work.error is not None
+            self._pending.pop(work, None)
+
+    def trouble(self, work: Work, error: Exception) -> None:
+        if self.recoverable:
+            self.break_down(f"{work.kind} failed: {error}")
+        work.fail(error)
+
+    def _close(self) -> None:
+        """A helper thread that returns from C++ while Python shuts down aborts the process."""
+        if self._pid != os.getpid():
+            return
+        if self._pending:
+            self.fence(self.term + 1, "the process is exiting")
+        for link in list(self.links.values()):
+            link.close()
+
+
+_current: Network | None = None
+
+
+def current_network() -> Network | None:
+    return _current
+
+
+def install(network: Network) -> Network:
+    """Make `network` the one that new groups join."""
+    global _current
+    _current = network
+    return network
