@@ -1,0 +1,129 @@
+"""`closeranks run`."""
+
+import sys
+from functools import wraps
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from closeranks.diagnosis.terminal import safe_text
+from closeranks.launcher import arguments
+from closeranks.launcher.config import Config, LaunchError
+
+CONTEXT_SETTINGS = {"allow_interspersed_args": False}
+
+
+def _torchrun(flag: str, help: str, *others: str, **more: Any) -> Any:
+    """A flag of torchrun's, in both of its spellings and with its PET_ variable."""
+    spellings = dict.fromkeys([f"--{flag}", f"--{flag.replace('-', '_')}", *others])
+    variable = "PET_" + flag.replace("-", "_").upper()
+    return typer.Option(
+        *spellings, help=help, envvar=variable, show_envvar=False, rich_help_panel="As in torchrun", **more
+    )
+
+
+def configure(
+    script: Annotated[str, typer.Argument(metavar="SCRIPT", help="The training script.")],
+    script_arguments: Annotated[list[str] | None, typer.Argument(metavar="[ARGS]...")] = None,
+    spares: Annotated[int, typer.Option(min=0, help="Warm processes that wait to take a lost seat.")] = 0,
+    run_dir: Annotated[
+        Path | None,
+        typer.Option("--run-dir", "--run_dir", "--log-dir", "--log_dir", help="For logs, events and rings."),
+    ] = None,
+    heartbeat_timeout: Annotated[
+        float,
+        typer.Option(
+            "--heartbeat-timeout", "--heartbeat_timeout", help="Seconds after which a frozen worker is lost."
+        ),
+    ] = 3.0,
+    backend: Annotated[
+        arguments.Backend, typer.Option(help="stock: torch's own groups, with recovery off.")
+    ] = arguments.Backend.CLOSERANKS,
+    share_gpu: Annotated[
+        bool, typer.Option("--share-gpu", "--share_gpu", help="Let several ranks run on one GPU, for tests.")
+    ] = False,
+    strict_groups: Annotated[
+        bool, typer.Option("--strict-groups", help="Make a fallback to the job's groups an error.")
+    ] = False,
+    config_log_dir: Annotated[
+        Path | None, typer.Option(help="Each wrapper and optimizer writes its configuration here.")
+    ] = None,
+    nproc_per_node: Annotated[
+        str, _torchrun("nproc-per-node", "Ranks on this host: a number, auto, gpu, xpu or cpu.", "--nproc")
+    ] = "1",
+    nnodes: Annotated[str, _torchrun("nnodes", "Hosts that hold ranks.")] = "1",
+    node_rank: Annotated[int, _torchrun("node-rank", "This host's number.", min=0)] = 0,
+    master_addr: Annotated[str | None, _torchrun("master-addr", "The store's host.")] = None,
+    master_port: Annotated[
+        int | None, _torchrun("master-port", "The store's port.", min=0, max=65535)
+    ] = None,
+    standalone: Annotated[bool, _torchrun("standalone", "One host, and a free port.")] = False,
+    rdzv_backend: Annotated[str, _torchrun("rdzv-backend", "static or c10d.")] = "static",
+    rdzv_endpoint: Annotated[str, _torchrun("rdzv-endpoint", "The store, as HOST:PORT.")] = "",
+    rdzv_id: Annotated[str, _torchrun("rdzv-id", "The job's name.")] = "none",
+    max_restarts: Annotated[
+        int | None,
+        _torchrun(
+            "max-restarts",
+            "Replacements allowed; 100 by default. A script without cr.init is restarted only if this is given.",
+            min=0,
+        ),
+    ] = None,
+    module: Annotated[bool, _torchrun("module", "SCRIPT is a module, as with python -m.", "-m")] = False,
+    no_python: Annotated[bool, _torchrun("no-python", "SCRIPT is an executable.")] = False,
+    start_method: Annotated[
+        arguments.StartMethod,
+        _torchrun(
+            "start-method", "forkserver imports torch once, before the script can set variables for it."
+        ),
+    ] = arguments.StartMethod.SPAWN,
+    role: Annotated[str, _torchrun("role", "The workers' ROLE_NAME.")] = "default",
+    redirects: Annotated[str, _torchrun("redirects", "Streams to keep off the console: 0 to 3.", "-r")] = "0",
+    tee: Annotated[str, _torchrun("tee", "Streams to show with the rank in front: 0 to 3.", "-t")] = "0",
+    local_ranks_filter: Annotated[
+        str, _torchrun("local-ranks-filter", "Show only these ranks' output.")
+    ] = "",
+    local_addr: Annotated[str, _torchrun("local-addr", "", hidden=True)] = "",
+    rdzv_conf: Annotated[str, _torchrun("rdzv-conf", "", hidden=True)] = "",
+    monitor_interval: Annotated[float, _torchrun("monitor-interval", "", hidden=True)] = 0.1,
+    run_path: Annotated[bool, _torchrun("run-path", "", hidden=True)] = False,
+) -> Config:
+    """Launch a training script, as torchrun does, and keep it running when a rank is lost."""
+    program = arguments.program(script, module=module, no_python=no_python)
+    address, port = arguments.store(standalone, rdzv_backend, rdzv_endpoint, master_addr, master_port)
+    if backend is arguments.Backend.STOCK:
+        spares = 0
+    return Config(
+        command=(script, *(script_arguments or ())),
+        program=program,
+        ranks_per_host=arguments.ranks_per_host(nproc_per_node),
+        nodes=arguments.nodes(nnodes, node_rank),
+        master_addr=address,
+        master_port=port,
+        run_id=rdzv_id,
+        role=role,
+        spares=spares,
+        max_restarts=max_restarts,
+        heartbeat_timeout=arguments.seconds("--heartbeat-timeout", heartbeat_timeout),
+        run_dir=run_dir and run_dir.absolute(),
+        console=arguments.console(redirects, tee, local_ranks_filter, has_logs=run_dir is not None),
+        fork=start_method is not arguments.StartMethod.SPAWN,
+        share_gpu=share_gpu,
+        stock_backend=backend is arguments.Backend.STOCK,
+        strict_groups=strict_groups,
+        config_log_dir=config_log_dir and config_log_dir.absolute(),
+    )
+
+
+@wraps(configure)
+def command(**flags: Any) -> None:
+    try:
+        arguments.require_linux()
+        config = configure(**flags)
+        from closeranks.launcher.job import run
+
+        raise typer.Exit(run(config))
+    except LaunchError as error:
+        print(f"closeranks: {safe_text(str(error))}", file=sys.stderr)
+        raise typer.Exit(2) from None

@@ -1,0 +1,249 @@
+"""One host's agent. It feeds what it sees to the `Host`, and does what that decides."""
+
+import asyncio
+import signal
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from closeranks.control.messages import Borrow, Dumped, Hello, Leaving, Notice, Paused, Raised, Site, Upward
+from closeranks.launcher.children import Children
+from closeranks.launcher.config import Config, LaunchError
+from closeranks.launcher.journal import Journal
+from closeranks.launcher.narrator import Narrator, sentence
+from closeranks.launcher.process import Process
+from closeranks.launcher.variables import Placement, seat_variables
+from closeranks.launcher.workers import Workers, until
+from closeranks.membership.host import Action, Host, Kill, Promote, Say, Send, Start, Tell
+from closeranks.membership.messages import (
+    Begin,
+    Cause,
+    End,
+    Fatal,
+    Fault,
+    Fence,
+    FromHost,
+    Ready,
+    Recovered,
+    Release,
+    Seat,
+    ToHost,
+)
+from closeranks.membership.roster import Roster
+from closeranks.recorder import Ending, Recording
+
+_PROBE_SECONDS = 0.1
+_PROBE_SECONDS_WITH_DEVICES = 0.02
+_SAVE_RINGS_SECONDS = 10.0
+_GRACE_SECONDS = 5.0
+_LONG_GRACE_SECONDS = 30.0
+"""As torchrun's, for a worker that handles SIGTERM or may be saving its results."""
+_PAUSED_GRACE_SECONDS = 600.0
+
+
+class Agent:
+    def __init__(
+        self,
+        config: Config,
+        placement: Placement,
+        children: Children,
+        journal: Journal,
+        send: Callable[[FromHost], None],
+    ) -> None:
+        self.config, self.placement, self.journal = config, placement, journal
+        self.host = Host(Roster(config.ranks_per_host, share_devices=config.share_gpu), spares=config.spares)
+        self.workers = Workers(config, children, journal, self._on_message, self._on_exit)
+        self.narrator = Narrator(config, journal)
+        self._send = send
+        self._end: asyncio.Future[End] = asyncio.get_running_loop().create_future()
+        self._signals: list[int] = []
+        self._evidence: list[Recording] = []
+
+    async def run(self) -> int:
+        """Serve until the job has ended and its workers have had their grace. Returns the exit code."""
+        self.narrator.job_started()
+        save_at = time.monotonic() + _SAVE_RINGS_SECONDS
+        while not self._end.done():
+            has_devices = self.host.roster.device_count > 0
+            await asyncio.wait(
+                [self._end], timeout=_PROBE_SECONDS_WITH_DEVICES if has_devices else _PROBE_SECONDS
+            )
+            now = time.monotonic()
+            self._probe(now)
+            if now > save_at and not self.journal.is_behind:
+                save_at = now + _SAVE_RINGS_SECONDS
+                for process in self.workers.seated():
+                    self.workers.save_ring(process)
+        end = self._end.result()
+        await self._wind_down(end)
+        self.narrator.job_ended(end)
+        return end.exit_code
+
+    def on_signal(self, number: int) -> None:
+        """The workers get it too. A second one cuts their grace short."""
+        self._signals.append(number)
+        self.on_order(End(128 + number, f"The launcher got {signal.Signals(number).name}."))
+
+    def on_order(self, order: ToHost) -> None:
+        if self._end.done():
+            return
+        match order:
+            case Begin(term, node, restarts, fault):
+                self.placement = replace(self.placement, node=node, restarts=restarts)
+                self.workers.forget_memory()
+                if fault is not None:
+                    self.narrator.fault(term - 1, fault)
+                    self.journal.say(f"all workers start again (restart {restarts}).")
+            case Recovered():
+                self.narrator.recovered(order)
+            case End():
+                self._end.set_result(order)
+        actions = self.host.on_order(order)
+        self.perform(actions)
+        if isinstance(order, Fence):  # After the workers have been told, since they are waiting.
+            self.narrator.fault(order.term - 1, order.fault)
+            self.narrator.diagnose(self._take_evidence(), order.fault)
+        if isinstance(order, Begin | Fence):
+            filled = [a for a in actions if isinstance(a, Start | Promote) and a.rank is not None]
+            seated = [self.workers.alive[a.worker] for a in filled if a.worker in self.workers.alive]
+            by_spare = [isinstance(action, Promote) for action in filled if isinstance(order, Fence)]
+            self.narrator.term_started(order.term, seated, by_spare)
+
+    def perform(self, actions: list[Action]) -> None:
+        for action in actions:
+            match action:
+                case Start(number, rank):
+                    self._start(number, rank)
+                case Send(message):
+                    self._send(message)
+                case Say(text):
+                    self.journal.say(text)
+                case Promote() | Kill() | Tell() if process := self.workers.alive.get(action.worker):
+                    self._act_on(process, action)
+
+    def _start(self, number: int, rank: int | None) -> None:
+        try:
+            self.narrator.worker_started(self.workers.start(number, rank, self.placement))
+        except LaunchError as error:
+            self._send(Fatal(str(error)))
+
+    def _act_on(self, process: Process, action: Promote | Kill | Tell) -> None:
+        match action:
+            case Promote(rank=rank):
+                process.rank = process.output.rank = rank
+            case Kill():
+                process.ending = process.ending or Ending()
+                self.workers.kill(process)
+            case Tell(message=Seat() as seat):
+                variables = seat_variables(self.config, self.placement, seat.rank)
+                process.tell(Site(variables, self.placement.address, self.config.token))
+                if (
+                    seat.device is not None
+                    and not self.config.share_gpu
+                    and not self._has_new_device(process)
+                ):
+                    process.held = []
+                    self.workers.after_predecessor(process, process.let_go)
+                process.tell(seat)
+            case Tell(message=message):
+                process.tell(message)
+
+    def _has_new_device(self, process: Process) -> bool:
+        worker = self.host.roster.find(process.number)
+        return worker is not None and worker.has_free_device
+
+    def _on_message(self, process: Process, message: Upward) -> None:
+        match message:
+            case Borrow():
+                self.workers.lend(process, message)
+            case Raised():
+                process.raised = message
+                if process.enlisted:  # Its peers are waiting, and its exit may take long.
+                    self.lose(process, process.fault_of_exit(1))
+            case Leaving(reason):
+                self.lose(process, process.fault(Cause.EVICTED, reason))
+            case Paused(reason):
+                process.paused = reason
+            case Notice(text):
+                self.journal.say(text, once=True)
+            case Dumped():
+                process.has_dumped = True
+            case Hello():
+                pass
+            case _:
+                if isinstance(message, Ready):
+                    self.narrator.spare_ready(process)
+                self.perform(self.host.on_message(process.number, message, time.monotonic()))
+
+    def _on_exit(self, process: Process, status: int) -> None:
+        if status:
+            self.lose(process, process.fault_of_exit(status), status)
+        elif process.ending is None:
+            self.perform(self.host.on_exit(process.number))
+
+    def lose(self, process: Process, fault: Fault, status: int | None = None) -> None:
+        """Take a worker off its seat, and end it if it is still there."""
+        if process.ending is not None or self._end.done():
+            return
+        seated = self.workers.seated()
+        process.ending = Ending(status, fault.cause, fault.detail)
+        if process.rank is not None:
+            self._evidence = [self.workers.tail(other) for other in seated]
+        self.perform(self.host.on_loss(process.number, fault))
+
+    def _take_evidence(self) -> list[Recording]:
+        """The rings' tails at the moment of the latest loss here, or else as they are now."""
+        evidence, self._evidence = self._evidence, []
+        return evidence or [self.workers.tail(process) for process in self.workers.seated()]
+
+    def _probe(self, now: float) -> None:
+        for process in [process for process in self.workers.alive.values() if process.ending is None]:
+            is_stopped, status = process.probe()
+            process.stopped_since = (process.stopped_since or now) if is_stopped else None
+            if status is not None:
+                self.workers.drain(process)
+                self.lose(process, process.fault_of_exit(status), status)
+            elif process.stopped_since and now - process.stopped_since >= self.config.heartbeat_timeout:
+                fault = process.fault(Cause.FROZEN, f"was frozen for {self.config.heartbeat_timeout:g} s")
+                if self.host.enlisted:
+                    self.lose(process, fault)
+                else:  # Nothing could take its place, and it may be under a debugger.
+                    self.journal.say(sentence(fault), once=True)
+        if self.host.has_trouble:
+            tails = [process.ring.read(last=0) for process in self.workers.seated()]
+            self.perform(self.host.tick(now, *max(((t.step, t.attempt) for t in tails), default=(-1, 0))))
+
+    async def _wind_down(self, end: End) -> None:
+        workers = self.workers
+        for spare in [process for process in workers.alive.values() if process.rank is None]:
+            spare.ending = spare.ending or Ending()
+            workers.kill(spare)
+        if end.patient and end.fault is not None:
+            for process in workers.seated():
+                process.tell(Fence(self.host.term + 1, end.fault))
+                process.tell(Release(self.host.term + 1))
+            await until(lambda: not workers.seated() or self._signals, _GRACE_SECONDS * 2)
+        elif end.exit_code and not self._signals:
+            await workers.ask_for_evidence()
+        if end.fault is not None:
+            self.narrator.fault(self.host.term, end.fault, with_traceback=self.host.enlisted)
+            self.narrator.diagnose(self._take_evidence(), end.fault)
+            if not self.host.enlisted:
+                self.narrator.diagnose_torch_dumps()
+        await self._stop_workers(self._signals[0] if self._signals else signal.SIGTERM)
+
+    async def _stop_workers(self, number: int) -> None:
+        workers, signals_before = self.workers, len(self._signals)
+        for process in workers.seated():
+            process.ending = Ending(cause="stopped", detail="the launcher ended it")
+            workers.signal(process, number)
+
+        def is_over() -> bool:
+            return not workers.alive or len(self._signals) > signals_before
+
+        await until(is_over, _LONG_GRACE_SECONDS if self._signals == [signal.SIGTERM] else _GRACE_SECONDS)
+        if self._signals == [signal.SIGTERM]:
+            await until(
+                lambda: is_over() or not any(process.paused for process in workers.alive.values()),
+                _PAUSED_GRACE_SECONDS,
+            )

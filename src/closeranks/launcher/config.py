@@ -1,0 +1,61 @@
+"""What a job was launched with."""
+
+import secrets
+from dataclasses import dataclass, field
+from enum import StrEnum
+from pathlib import Path
+
+DEFAULT_MAX_RESTARTS = 100
+
+
+class LaunchError(Exception):
+    """The job cannot be started as asked."""
+
+
+class Program(StrEnum):
+    SCRIPT = "script"
+    MODULE = "module"
+    EXECUTABLE = "executable"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Console:
+    """Which of the workers' output reaches the launcher's own. Streams are numbered as by torchrun."""
+
+    hidden: dict[int | None, int] = field(default_factory=dict)
+    prefixed: dict[int | None, int] = field(default_factory=dict)
+    """By local rank, or None for all: 1 for stdout, 2 for stderr, 3 for both."""
+    local_ranks: frozenset[int] | None = None
+
+    @property
+    def is_plain(self) -> bool:
+        return not any((*self.hidden.values(), *self.prefixed.values())) and self.local_ranks is None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    command: tuple[str, ...]
+    program: Program = Program.SCRIPT
+    ranks_per_host: int = 1
+    nodes: int = 1
+    node: int = 0
+    master_addr: str = "127.0.0.1"
+    master_port: int = 0
+    run_id: str = "none"
+    role: str = "default"
+    spares: int = 0
+    max_restarts: int | None = None
+    """None if the user gave no number."""
+    heartbeat_timeout: float = 3.0
+    run_dir: Path | None = None
+    console: Console = field(default_factory=Console)
+    fork: bool = False
+    share_gpu: bool = False
+    stock_backend: bool = False
+    strict_groups: bool = False
+    config_log_dir: Path | None = None
+    token: str = field(default_factory=secrets.token_hex, repr=False)
+
+    @property
+    def world_size(self) -> int:
+        return self.nodes * self.ranks_per_host

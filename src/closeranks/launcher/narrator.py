@@ -1,0 +1,115 @@
+"""Turns what happens into events for the run folder, and sentences for the user."""
+
+import time
+
+from closeranks.diagnosis import InputError, diagnose_paths, diagnose_recordings, render_text
+from closeranks.launcher.config import Config
+from closeranks.launcher.journal import Journal
+from closeranks.launcher.process import Process
+from closeranks.membership.messages import Cause, End, Fault, Recovered, Source
+from closeranks.recorder import Recording
+
+
+def sentence(fault: Fault) -> str:
+    when = f" in step {fault.step}" if fault.step >= 0 else ""
+    if fault.rank is None:
+        return f"an operation failed{when}, though no rank was lost. {fault.detail}"
+    return f"rank {fault.rank} (host {fault.host}, pid {fault.pid}){when} {fault.detail}."
+
+
+def _steps(first: int, count: int) -> str:
+    if count == 0:
+        return f"The job goes on with step {first}."
+    return (
+        f"Step {first} is repeated." if count == 1 else f"Steps {first} to {first + count - 1} are repeated."
+    )
+
+
+class Narrator:
+    def __init__(self, config: Config, journal: Journal) -> None:
+        self._config, self._journal = config, journal
+        self._began: float | None = None
+        self._by_spare: list[bool] = []
+
+    def job_started(self) -> None:
+        config = self._config
+        self._journal.event("job_started", world_size=config.world_size, spares=config.spares)
+        parts = [
+            _counted(config.world_size, "rank"),
+            *[_counted(config.spares, "spare")] * bool(config.spares),
+        ]
+        folder = f", recorded in {config.run_dir}" if config.run_dir else ""
+        self._journal.say(f"{' and '.join(parts)}{folder}")
+
+    def worker_started(self, process: Process) -> None:
+        self._journal.event("worker_started", rank=process.rank, host=process.host, pid=process.pid)
+
+    def spare_ready(self, process: Process) -> None:
+        self._journal.event("spare_ready", host=process.host, pid=process.pid)
+
+    def term_started(self, term: int, seated: list[Process], by_spare: list[bool]) -> None:
+        seats = [{"rank": process.rank, "host": process.host, "pid": process.pid} for process in seated]
+        self._journal.event("term_started", term=term, seated=seats)
+        self._by_spare += by_spare
+
+    def fault(self, term: int, fault: Fault, *, with_traceback: bool = False) -> None:
+        self._began = self._began or time.monotonic()
+        fields = {name: getattr(fault, name) for name in ("rank", "host", "pid", "step", "cause", "detail")}
+        self._journal.event("fault", term=term, **fields)
+        self._journal.say(sentence(fault) + (f"\n{fault.traceback}" if with_traceback else ""))
+
+    def diagnose(self, tails: list[Recording], fault: Fault) -> None:
+        """Say where the rank was, and who waited for it. An eviction has no culprit to find."""
+        if fault.cause is not Cause.EVICTED and any(tail.records for tail in tails):
+            self._journal.later(lambda: self._say_diagnosis(tails))
+
+    def _say_diagnosis(self, tails: list[Recording]) -> None:
+        diagnosis = diagnose_recordings(tails)
+        if diagnosis.verdict != "healthy":
+            self._journal.say_now(render_text(diagnosis, short=True))
+
+    def diagnose_torch_dumps(self) -> None:
+        try:
+            diagnosis = diagnose_paths([self._journal.dump_folder])
+        except InputError:
+            return
+        if diagnosis.verdict != "healthy":
+            self._journal.say(render_text(diagnosis, short=True))
+
+    def recovered(self, recovered: Recovered) -> None:
+        plan = recovered.plan
+        seconds = time.monotonic() - (self._began or time.monotonic())
+        ranks = sorted({fault.rank for fault in recovered.faults if fault.rank is not None})
+        self._journal.event(
+            "recovered",
+            term=plan.term,
+            ranks=ranks,
+            step=plan.step,
+            repeated_steps=plan.repeated,
+            source=plan.source,
+            seconds=seconds,
+            phases=recovered.phases,
+        )
+        who = "A spare" if all(self._by_spare) else "A fresh process"
+        parts = [
+            "The communicators were rebuilt." if not ranks else "",
+            f"{who} took the seat of rank {', '.join(map(str, ranks))}." if ranks else "",
+            ""
+            if plan.source is Source.PEER
+            else f"All ranks went back to the {plan.source} of step {plan.step}.",
+            "The loop is over." if plan.closing else _steps(plan.step, plan.repeated),
+            f"{seconds:.2f} s lost.",
+            plan.caveat,
+        ]
+        self._journal.say(" ".join(part for part in parts if part))
+        self._began, self._by_spare = None, []
+
+    def job_ended(self, end: End) -> None:
+        reason = " ".join(part for part in (sentence(end.fault) if end.fault else "", end.reason) if part)
+        self._journal.event("job_ended", exit_code=end.exit_code, reason=reason)
+        if end.exit_code:
+            self._journal.say(f"the job has ended. {end.reason}")
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"

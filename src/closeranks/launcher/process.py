@@ -1,0 +1,114 @@
+"""One worker process, as its agent sees it from outside."""
+
+import os
+import secrets
+import signal
+from contextlib import suppress
+from pathlib import Path
+
+from closeranks.control.channel import Channel
+from closeranks.control.client import stacks_signal
+from closeranks.control.messages import Downward, Raised, Upward
+from closeranks.launcher.output import Output
+from closeranks.membership.messages import Cause, Fault
+from closeranks.recorder import Ending, Ring
+
+_STACKS_KEPT = 64 << 10
+_PF_EXITING = 0x4
+
+
+class Process:
+    def __init__(self, number: int, rank: int | None, output: Output, host: str) -> None:
+        self.number, self.rank, self.output, self.host = number, rank, output, host
+        self.pid = 0
+        self.key = secrets.token_hex(16)
+        self.ring = Ring()
+        self.stacks_file = os.memfd_create("closeranks-stacks")
+        self.channel: Channel[Upward] | None = None
+        self.script_pid: int | None = None
+        """The process that runs the script, once it has said hello. A wrapper may stand between."""
+        self.enlisted = False
+        self.held: list[Downward] | None = None
+        """Messages that wait, with the seat, until the device is free."""
+        self.raised: Raised | None = None
+        self.paused: str | None = None
+        self.has_dumped = False
+        self.stopped_since: float | None = None
+        self.ending: Ending | None = None
+        """Set when it is lost or has exited."""
+
+    def tell(self, message: Downward, descriptors: tuple[int, ...] = ()) -> None:
+        if self.held is not None:
+            self.held.append(message)
+        elif self.channel is not None:
+            with suppress(OSError):  # It is dead or frozen, which is found out in other ways.
+                self.channel.send(message, descriptors)
+
+    def let_go(self) -> None:
+        held, self.held = self.held or [], None
+        for message in held:
+            self.tell(message)
+
+    def probe(self) -> tuple[bool, int | None]:
+        """Whether it is stopped, and the status with which a signal is ending it, if one is.
+
+        The kernel knows that well before the parent does: a process with a GPU takes long to go.
+        """
+        try:
+            fields = (
+                Path(f"/proc/{self.script_pid or self.pid}/stat").read_bytes().rpartition(b")")[2].split()
+            )
+        except OSError:
+            return False, None
+        if len(fields) < 50:
+            return fields[:1] in ([b"T"], [b"t"]), None
+        status = int(fields[49])
+        is_dying = bool(int(fields[6]) & _PF_EXITING) and os.WIFSIGNALED(status)
+        return fields[0] in (b"T", b"t"), -os.WTERMSIG(status) if is_dying else None
+
+    def ask_for_stacks(self) -> None:
+        """`stacks` has them a moment later."""
+        os.ftruncate(self.stacks_file, 0)
+        os.lseek(self.stacks_file, 0, os.SEEK_SET)
+        if self.script_pid is not None and self.channel is not None and self.ending is None:
+            with suppress(ProcessLookupError):
+                os.kill(self.script_pid, stacks_signal())
+
+    def stacks(self) -> str:
+        return os.pread(self.stacks_file, _STACKS_KEPT, 0).decode(errors="replace")
+
+    def fault(self, cause: Cause, detail: str, signature: str = "", traceback: str = "") -> Fault:
+        """`detail` continues a sentence about the rank, and gets the operation that it was in."""
+        tail = self.ring.read(last=16)
+        pending = [
+            record for record in tail.records if record.finished_ns is None and record.term == tail.term
+        ]
+        if pending:
+            group = tail.groups[pending[0].group].description
+            detail += f" during {pending[0].op} #{pending[0].seq} on {group}"
+        return Fault(
+            cause=cause,
+            rank=self.rank,
+            host=self.host,
+            pid=self.pid,
+            step=tail.step,
+            attempt=tail.attempt,
+            detail=detail,
+            signature=signature,
+            traceback=traceback,
+        )
+
+    def fault_of_exit(self, status: int) -> Fault:
+        if self.raised is not None:
+            raised = self.raised
+            return self.fault(Cause.EXCEPTION, f"raised {raised.summary}", raised.place, raised.traceback)
+        if status > 0:
+            return self.fault(Cause.EXIT, f"exited with status {status}", f"exit {status}")
+        name = signal.Signals(-status).name if -status in set(signal.Signals) else f"signal {-status}"
+        # These come from outside, so it proves nothing if they come again.
+        is_external = -status in (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
+        return self.fault(Cause.SIGNAL, f"was killed by {name}", "" if is_external else name)
+
+    def close(self) -> None:
+        self.ring.close()
+        os.close(self.stacks_file)
