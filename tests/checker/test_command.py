@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+from tests.checker.test_reads import ACROSS_FILES
+
 SOURCE = "import torch.distributed as dist\nclass A:\n    def f(self):\n        é = 'é'; dist.barrier()\n"
 READ = {"line": 4, "column": 18, "scope": "A.f", "accessor": "torch.distributed.barrier", "warned": False}
 
@@ -86,6 +88,16 @@ def test_unusable_input(project, cli, files, arguments, message):
     result = cli(*arguments)
     assert result.exit_code == 2
     assert message in result.stderr
+
+
+def test_several_processes_find_the_same(project):
+    project({**ACROSS_FILES, "bad.py": "("})
+    script = """if True:
+        from closeranks.checker import batches, check
+        batches.SMALLEST_BATCH = 1
+        assert check(processes=4) == check() and len(check().reads) == 8
+    """
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=60)
 
 
 def test_the_command_does_not_import_torch(project):

@@ -346,7 +346,7 @@ ACROSS_FILES = {
     """,
     "scripts/train.py": "import pkg, helper\npkg.rank()  # read\nhelper.rank()",
     "scripts/helper.py": "def rank(): ...",
-    "tools/helper.py": "from torch.distributed import get_rank as rank",
+    "tools/helper.py": "def rank(): ...\nif ready:\n from torch.distributed import get_rank as rank",
     "tools/train.py": "import helper\nhelper.rank()  # read",
     "vendor/megatron/core/layers/a.py": """
         import importlib

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Protocol
 
 from closeranks.checker.observer import Call, Observer
 from closeranks.checker.rules import MPU_GROUPS
-from closeranks.checker.scopes import Function, Scope, join, merge, parameters
+from closeranks.checker.scopes import Function, Scope, join, merge
 from closeranks.checker.sources import Layout
 from closeranks.checker.values import (
     DYNAMIC,
@@ -118,13 +118,12 @@ class Expressions:
             self.functions.setdefault(scope.name, []).append(scope)
             self.deferred.append((node, scope))
         arguments, bindings = node.args, scope.state.bindings
-        bindings.update((parameter.arg, UNKNOWN) for parameter in parameters(arguments))
         positional = [*arguments.posonlyargs, *arguments.args]
         for parameter, default in (
             *zip(positional[len(positional) - len(arguments.defaults) :], arguments.defaults, strict=True),
             *zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True),
         ):
-            if default is not None:
+            if default is not None and (type(default) is not ast.Constant or type(default.value) is str):
                 bindings[parameter.arg] = UNKNOWN | self.value(default)
         return scope
 

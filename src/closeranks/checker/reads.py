@@ -18,6 +18,7 @@ from closeranks.checker.values import DYNAMIC, NONE, UNKNOWN, Name, Partial, Tex
 
 _MOST_WALKS = 4
 _IMPORTERS = ("importlib", "sys.modules")
+_RESPELT = ("megatron.", "closeranks.")  # see `canonical`: any module there may hold an accessor
 _WARN = ("warnings.warn", "warnings.warn_explicit")
 _REMOVAL = re.compile(
     r"\bremov(?:ed|al)\s+(?:in|at|with|from)\s+(?:[\w-]+\s+){0,3}?v?(\d+(?:\.\d+)+)", re.IGNORECASE
@@ -55,7 +56,7 @@ class Scanner:
             walk = Walk(self.modules.layout.name_of(path), path.stem == "__init__", self.modules, observer)
             walk.late = dict(late)
             walk.top_level(source.tree)
-            walk.bodies(self._wanted(walk, observer.lines, helpers))
+            walk.bodies(self._wanted(walk, source.text, helpers))
             warning = {name: True for name, warns in walk.always_warn.items() if warns}
             if walk.late == late and warning == helpers:
                 break
@@ -63,21 +64,19 @@ class Scanner:
             helpers = self._helpers[path] = warning
         return sorted({read for reads in observer.reads.values() for read in reads}), observer.announced
 
-    def _wanted(
-        self, walk: Walk, lines: list[str], helpers: Iterable[Name]
-    ) -> Callable[[Function, Scope], bool]:
+    def _wanted(self, walk: Walk, text: str, helpers: Iterable[Name]) -> Callable[[Function, Scope], bool]:
         if walk.stars:
             return lambda node, scope: True
         words = {
             name if name.isidentifier() else owner.dotted.rpartition(".")[2] for owner, name in walk.late
         }
         words |= {helper.dotted.rpartition(".")[2] for helper in helpers}
-        return Sieve(lines, words, self._leads_on).passes
+        return Sieve(text, walk.scope.state.bindings, words, self._leads_on).passes
 
     def _leads_on(self, name: Name) -> bool:
         """Whether a function that mentions `name` may come to a read or a warning through it."""
         meaning = self.meaning(name)
-        if meaning.matters or meaning.may_warn:
+        if meaning.matters or meaning.may_warn or (name.dotted.startswith(_RESPELT) and not name.root):
             return True
         if any(
             f.dotted.startswith(_IMPORTERS) or f.dotted == "sys" or self.modules.is_module(f)
@@ -123,8 +122,11 @@ class Scanner:
                 self._fill(meaning, target)
             if not isinstance(target, Name):
                 continue
-            dotted = canonical(target.dotted)
             meaning.functions.append(target)
+            if not target.root and not rules.covers(target.dotted.partition(".")[0]):
+                meaning.may_warn |= target.dotted in _WARN
+                continue
+            dotted = canonical(target.dotted)
             if rule := rules.read_by(dotted):
                 if dotted.rpartition(".")[2].isupper() and rule.keyword is None:
                     meaning.constants.append((dotted, rule))
@@ -133,7 +135,7 @@ class Scanner:
             meaning.is_warning |= rules.is_warning(dotted)
             meaning.matters |= rules.knows(dotted)
             home = self.modules.get(Name(target.dotted.rpartition(".")[0], target.root))
-            meaning.may_warn |= dotted in _WARN or (home is not None and home.may_warn)
+            meaning.may_warn |= home is not None and home.may_warn
 
     def knows_helpers(self, path: Path) -> bool:
         return bool(self._helpers[path])

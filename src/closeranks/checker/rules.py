@@ -102,6 +102,7 @@ class Rules:
         split = [canonical(pattern).split(".") for pattern in (*patterns, *warnings)]
         self._owners = _matcher({".".join(parts[:n]) for parts in split for n in range(1, len(parts))})
         self.packages = frozenset(parts[0] for parts in split)
+        self._any_package = not all(package.isidentifier() for package in self.packages)
         # A file that holds none of these words cannot define a helper that warns.
         self.warning_words = tuple(re.split(r"[.*?\]]", name.rstrip("*"))[-1] for name in warnings)
 
@@ -118,6 +119,10 @@ class Rules:
     def is_owner(self, dotted: str) -> bool:
         """Whether this is a module or class through which an accessor or a warning can be reached."""
         return self._owners.match(dotted.replace(".", "/")) is not None
+
+    def covers(self, package: str) -> bool:
+        """Whether any rule is about something in this top package."""
+        return package in self.packages or (self._any_package and self.is_owner(package))
 
     def knows(self, dotted: str) -> bool:
         return self.read_by(dotted) is not None or self.is_warning(dotted) or self.is_owner(dotted)

@@ -1,20 +1,17 @@
 """One whole check: find the files, scan them, and hold the reads against the allowlist."""
 
-import gc
 import os
-import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 
 from closeranks.checker import settings as configuration
 from closeranks.checker.allowlist import Allowlist
-from closeranks.checker.model import Announcement, Finding, Result, UnusableInputError
+from closeranks.checker.batches import scan_files
+from closeranks.checker.model import Finding, Result, UnusableInputError
 from closeranks.checker.modules import Modules
-from closeranks.checker.reads import Scanner
 from closeranks.checker.removals import check_removals, release
 from closeranks.checker.settings import DEFAULT_ALLOWLIST, Settings
-from closeranks.checker.sources import SourceError, absolute, python_files
+from closeranks.checker.sources import absolute, python_files
 
 
 def check(
@@ -25,18 +22,21 @@ def check(
     update: bool = False,
     forbid_unwarned: bool = False,
     package_version: str | None = None,
+    processes: int = 1,
 ) -> Result:
-    """Check files and folders without importing them. Raises `UnusableInputError`."""
+    """Check files and folders without importing them. Raises `UnusableInputError`.
+
+    With `processes` above 1 a large check forks, so leave it at 1 in a process that has threads.
+    """
     if package_version is not None and release(package_version) is None:
         raise UnusableInputError(f"{package_version!r} is not a version")
     targets, settings = _targets(paths, config)
     listed = _allowlist(allowlist, settings, must_exist=not update)
     result = Result()
     files = _files(targets, settings, result)
-    modules = Modules(settings.rules(), set(files))
-    with _room_for_trees():
-        announcements = _scan(files, modules, result)
-        check_removals(announcements, modules, package_version, result)
+    rules = settings.rules()
+    announcements = scan_files(list(files), rules, processes, result)
+    check_removals(announcements, Modules(rules, set()), package_version, result)
 
     unreadable = [finding.path for finding in result.findings if finding.kind == "unreadable"]
 
@@ -93,44 +93,9 @@ def _files(targets: list[Path], settings: Settings, result: Result) -> dict[Path
     return files
 
 
-def _scan(files: dict[Path, None], modules: Modules, result: Result) -> list[Announcement]:
-    scanner = Scanner(modules)
-    announcements: list[Announcement] = []
-    pending = dict(files)
-    while pending:
-        # Files that were parsed to follow an import go first, so that few trees are held at once.
-        path = next(iter(modules.waiting or pending))
-        del pending[path]
-        try:
-            reads, announced = scanner.scan(path, modules.take(path))
-        except SourceError as error:
-            result.findings.append(Finding(path, error.line, error.column, "unreadable", str(error)))
-        except RecursionError:
-            result.findings.append(Finding(path, 1, 1, "unreadable", "nested too deeply to check"))
-        else:
-            result.files += 1
-            result.reads += reads
-            announcements += announced
-    return announcements
-
-
 def _forbid_unwarned(result: Result) -> None:
     reported = {(finding.path, finding.line, finding.column) for finding in result.findings}
     for read in result.reads:
         if not read.warned and (read.path, read.line, read.column) not in reported:
             message = f"{read.accessor} in {read.scope} is unwarned, which this project never allows"
             result.findings.append(Finding(read.path, read.line, read.column, "unwarned", message))
-
-
-@contextmanager
-def _room_for_trees() -> Iterator[None]:
-    """Syntax trees are deep, and so many small objects that automatic collection would dominate."""
-    limit, collecting = sys.getrecursionlimit(), gc.isenabled()
-    sys.setrecursionlimit(max(limit, 4000))
-    gc.disable()
-    try:
-        yield
-    finally:
-        sys.setrecursionlimit(limit)
-        if collecting:
-            gc.enable()

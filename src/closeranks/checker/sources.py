@@ -89,18 +89,24 @@ def _normalised(text: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
 
 
-def parse(path: Path) -> Source:
+def source_text(path: Path) -> str:
     try:
         if not path.is_file():
             raise SourceError("not a regular file, or a broken link")
         if path.stat().st_size > LARGEST_FILE:
             raise SourceError(f"larger than the limit of {LARGEST_FILE >> 20} MiB")
-        text = _normalised(decode(path.read_bytes()))
+        return _normalised(decode(path.read_bytes()))
+    except OSError as error:
+        raise SourceError(f"cannot be read: {error.strerror}") from error
+
+
+def parse(path: Path, text: str = "") -> Source:
+    """`text` is the file's content, if the caller has it already."""
+    text = text or source_text(path)
+    try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # bad escapes in other people's strings are not our findings
             return Source(text, ast.parse(text))
-    except OSError as error:
-        raise SourceError(f"cannot be read: {error.strerror}") from error
     except SyntaxError as error:
         message = "syntax error for Python {}.{}: {}".format(*sys.version_info[:2], error.msg)
         raise SourceError(message, error.lineno or 1, error.offset or 1) from error

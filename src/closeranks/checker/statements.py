@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from closeranks.checker.expressions import Expressions, Imports
 from closeranks.checker.observer import Observer
-from closeranks.checker.scopes import Function, Scope, State, assigned_names, join
+from closeranks.checker.scopes import Function, Scope, State, assigned_names, join, parameters
 from closeranks.checker.sources import Layout
 from closeranks.checker.values import UNKNOWN, Name, Values, names, one, union
 
@@ -29,6 +29,16 @@ class Walk(Expressions):
     def top_level(self, tree: ast.Module) -> None:
         self._block(tree.body)
 
+    def exports(self, tree: ast.Module) -> None:
+        """Like `top_level`, for a caller that wants only the module's names."""
+        for node in tree.body:
+            if isinstance(node, ast.FunctionDef) or (
+                isinstance(node, ast.ClassDef) and not _is_warning(node)
+            ):
+                self.bind(node.name, one(self.module.dot(node.name)))
+            else:
+                self._block([node])
+
     def bodies(self, wanted: Callable[[Function, Scope], bool]) -> None:
         """Walk each `wanted` function, outer ones first. None counts as warned when it starts."""
         while self.deferred:
@@ -42,6 +52,8 @@ class Walk(Expressions):
                 self.observer.escaped(source, values, scope)
 
     def _body(self, node: Function, scope: Scope) -> None:
+        for parameter in parameters(node.args):
+            scope.state.bindings.setdefault(parameter.arg, UNKNOWN)
         if isinstance(node, ast.Lambda):
             self.use(node.body)
             return
@@ -287,6 +299,10 @@ def _unpacked(target: ast.expr, source: ast.expr) -> list[tuple[ast.expr, ast.ex
         return None
     pairs = zip(target.elts, source.elts, strict=True)
     return [inner for pair in pairs for inner in _unpacked(*pair) or [pair]]
+
+
+def _is_warning(node: ast.ClassDef) -> bool:
+    return any("warn" in ast.unparse(base).lower() for base in node.bases)
 
 
 def _decorators(node: ast.FunctionDef | ast.AsyncFunctionDef) -> list[str]:

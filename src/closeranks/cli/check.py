@@ -1,5 +1,7 @@
 """`closeranks check`."""
 
+import os
+import threading
 from pathlib import Path
 from typing import Annotated
 
@@ -40,6 +42,7 @@ def command(
             update=update,
             forbid_unwarned=forbid_unwarned,
             package_version=package_version,
+            processes=min(os.cpu_count() or 1, 8) if threading.active_count() == 1 else 1,
         )
     except (UnusableInputError, OSError) as error:
         typer.echo(f"closeranks check: {safe_text(str(error))}", err=True)
