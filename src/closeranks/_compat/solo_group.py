@@ -26,7 +26,7 @@ def solo_group() -> dist.ProcessGroup:
         if name == _NAME:
             return group
     rank = default_group().rank()
-    group = _Solo(0, 1)  # type: ignore[call-arg, arg-type]
+    group = _Solo(0, 1)  # type: ignore[call-arg]
     world.pg_map[group] = (_BACKEND, native.HashStore())
     world.pg_names[group] = _NAME  # type: ignore[assignment]
     world.pg_group_ranks[group] = {rank: 0}
