@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from closeranks.transport import Cancelled, Endpoint, PeerLost, SharedMemory, TransportError
+from closeranks.transport.link import Link
 from tests.transport.conftest import TOKEN
 from tests.transport.processes import Child, until
 
@@ -126,3 +127,18 @@ def test_an_idle_endpoint_never_wakes_and_a_closed_one_leaves_nothing():
         until(lambda: is_still(ours), deadline=5)
     assert set(threading.enumerate()) <= threads
     assert psutil.Process().num_fds() <= descriptors
+
+
+def test_memory_reused_while_its_bytes_are_in_the_socket_fails_the_read(owner, visitor, monkeypatch):
+    memory = SharedMemory(300_000)
+    region, receive_bytes = owner.register(memory), Link.receive_bytes
+
+    def late(link, rows, device):
+        link.await_frame()
+        region.unregister()
+        memory.array[:] = 1
+        receive_bytes(link, rows, device)
+
+    monkeypatch.setattr(Link, "receive_bytes", late)
+    with pytest.raises(PeerLost):
+        visitor.connect(owner.address, tcp=True).read(bytearray(300_000), region.descriptor).wait(10)

@@ -94,8 +94,8 @@ def publish_on_request(pipe, channel):
             if signal_in_transfer:
                 send_bytes = Link.send_bytes
 
-                def send_half(link, rows, device, send_bytes=send_bytes, number=signal_in_transfer):
-                    send_bytes(link, rows[:1] // [1, 2], device)
+                def send_half(link, rows, device, file, send_bytes=send_bytes, number=signal_in_transfer):
+                    send_bytes(link, rows[:1] // [1, 2], device, file)
                     os.kill(os.getpid(), number)
                     signal.pause()
 

@@ -1,3 +1,4 @@
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -12,7 +13,8 @@ def test_a_tensor_over_4_gb_arrives_intact(channel, publisher):
         pytest.skip("needs 15 GiB of free memory")
     rows = (1 << 32) // (8 * STEP) + 1000
     # Each element differs from all others, and the one tensor serves as the source and the target.
-    tensor = torch.arange(rows * STEP).view(rows, STEP)
+    # NumPy asks for huge pages, which are much quicker to come by.
+    tensor = torch.from_numpy(np.arange(rows * STEP)).view(rows, STEP)
     publisher.publish({"large": tensor})
     expected = torch.arange(rows) * STEP * STEP + STEP * (STEP - 1) // 2
     for tcp in (False, True):

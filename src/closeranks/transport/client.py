@@ -47,6 +47,11 @@ class Batch:
     def device(self) -> int | None:
         return next((buffer.device for buffer in self.buffers if buffer.device is not None), None)
 
+    @property
+    def file(self) -> SharedMemory | None:
+        owner = self.buffers[0].owner if len(self.buffers) == 1 else None
+        return owner if isinstance(owner, SharedMemory) else None
+
     def chunks(self, max_bytes: int) -> Iterator[tuple[bytes, Spans]]:
         """The remote rows, packed, and the local (address, length) rows of each request."""
         for chunk in spans.chunks(self.rows, max_bytes, frames.MAX_ROWS, fixed=1):
@@ -149,10 +154,11 @@ class Client:
             link.send(frames.Transfer(write, remote))
             link.expect(frames.Done)
             if write:
-                link.send_bytes(local, device)
-                link.expect(frames.Done)
+                link.send_bytes(local, device, batch.file)
             else:
                 link.receive_bytes(local, device)
+                link.send(frames.Done())
+            link.expect(frames.Done)
 
     def _read_mapped(self, batch: Batch) -> bool:
         regions = {descriptor.region: descriptor for descriptor in batch.descriptors}

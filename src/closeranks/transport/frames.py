@@ -50,7 +50,8 @@ class Transfer(_Message, frozen=True):
     """Read or write (region, offset, length) rows.
 
     With a ``window``, the bytes lie at that offset in the connection's window. Without one they follow
-    the reply on the connection, and a write is answered a second time when all have arrived.
+    the first Done on the connection. A reader then says Done, and the owner ends with a second Done,
+    which vouches that the memory was registered all along.
     """
 
     write: bool

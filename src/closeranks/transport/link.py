@@ -16,8 +16,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from . import frames, spans
-from .errors import MalformedFrame, PeerLost, Refused, Stale
-from .memory import SharedMemory
+from .errors import MalformedFrame, PeerLost, Refused, Stale, TransportError
+from .memory import HostMemory, SharedMemory
 from .spans import Spans
 
 T = TypeVar("T")
@@ -27,6 +27,7 @@ T = TypeVar("T")
 _SLICE = 0.05
 _IOV_MAX = 1024
 _CALL_BYTES = 256 << 20
+_SENDFILE_BYTES = 256 << 10
 _PINNED_BYTES = 4 << 20
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -76,7 +77,7 @@ class Link:
         self._closing = threading.Lock()
         self._cut = False
         self._fd: int | None = None
-        self._pinned: SharedMemory | None = None
+        self._pinned: HostMemory | None = None
         sock.setblocking(True)
         for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
             sock.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", 0, int(_SLICE * 1e6)))
@@ -178,8 +179,15 @@ class Link:
             data += part
         return data
 
-    def send_bytes(self, rows: Spans, device: int | None) -> None:
-        """Send (address, length) rows. ``device`` is None if all are in host memory."""
+    def send_bytes(self, rows: Spans, device: int | None, file: SharedMemory | None = None) -> None:
+        """Send (address, length) rows. ``device`` is None if all are in host memory.
+
+        Long rows that lie in ``file`` are not copied: the kernel reads them until the peer has them.
+        """
+        if file is not None and len(joined := spans.merged(rows)) * _SENDFILE_BYTES <= rows[:, 1].sum():
+            for address, length in joined.tolist():
+                self._send_file(file.fd, address - file.address, length)
+            return
         if device is None:
             self._move(_libc.sendmsg, rows, socket.MSG_NOSIGNAL)
             return
@@ -198,9 +206,17 @@ class Link:
             self.receive_bytes(np.array([[address, chunk[:, 1].sum()]]), None)
             spans.scatter(address, chunk, device)
 
+    def _send_file(self, fd: int, offset: int, length: int) -> None:
+        end = offset + length
+        while offset < end:
+            sent = self._patiently(os.sendfile, self._socket.fileno(), fd, offset, end - offset)
+            if not sent:
+                raise TransportError("the shared memory was cut short while it was being sent")
+            offset += sent
+
     def _pinned_chunk(self, device: int) -> int:
         if self._pinned is None:
-            self._pinned = SharedMemory(_PINNED_BYTES, populate=True)
+            self._pinned = HostMemory(_PINNED_BYTES)
             self._pinned.page_lock(device)
         return self._pinned.address
 

@@ -4,9 +4,9 @@ import errno
 import mmap
 import os
 import weakref
-from dataclasses import dataclass
 from typing import Any, Self
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -16,38 +16,59 @@ from .cuda import DeviceMemory
 _MADV_POPULATE_WRITE = 23  # Linux 5.14
 
 
-def _release(fd: int, pid: int, locked_for: list[int], array: NDArray[np.uint8]) -> None:
-    os.close(fd)
-    if locked_for and pid == os.getpid():
-        cuda.page_unlock(array.ctypes.data, locked_for[0])
+def _unlock(pid: int, device: int, array: NDArray[np.uint8]) -> None:
+    if pid == os.getpid():
+        cuda.page_unlock(array.ctypes.data, device)
 
 
-class SharedMemory:
+class HostMemory:
+    """Zeroed host memory of this process alone, in huge pages where the kernel has them.
+
+    ``array`` is its bytes, and keeps them mapped.
+    """
+
+    array: NDArray[np.uint8]
+    address: int
+    nbytes: int
+    device: None = None
+    _locked = False
+
+    def __init__(self, nbytes: int) -> None:
+        mapping = mmap.mmap(-1, max(nbytes, 1), flags=mmap.MAP_PRIVATE)
+        for advice in (mmap.MADV_HUGEPAGE, _MADV_POPULATE_WRITE):
+            _advise(mapping, advice)
+        self._wrap(mapping, nbytes)
+
+    def _wrap(self, mapping: mmap.mmap, nbytes: int) -> None:
+        self.array = np.frombuffer(mapping, np.uint8)[:nbytes]
+        self.address, self.nbytes = self.array.ctypes.data, nbytes
+
+    def page_lock(self, device: int) -> None:
+        """Pin the pages for fast copies to and from CUDA devices, for as long as this object lives."""
+        if self.nbytes and not self._locked:
+            cuda.page_lock(self.address, self.nbytes, device)
+            self._locked = True
+            weakref.finalize(self, _unlock, os.getpid(), device, self.array).atexit = False
+
+
+class SharedMemory(HostMemory):
     """Zeroed host memory that another process can map, given ``fd``. It has no name anywhere.
 
     It lives until every process has dropped it. ``array`` is its bytes, and keeps them mapped.
     Pages are taken on first touch, or all at once with ``populate``, which is faster.
     """
 
-    array: NDArray[np.uint8]
-    address: int
-    nbytes: int
     fd: int
-    device: None = None
 
     def __init__(self, nbytes: int, *, populate: bool = False) -> None:
         fd = os.memfd_create("closeranks")
         try:
             os.ftruncate(fd, max(nbytes, 1))
-            self._adopt(fd, nbytes, writable=True)
+            mapping = self._adopt(fd, nbytes, writable=True)
         finally:
             os.close(fd)
         if populate:
-            try:
-                self._mapping.madvise(_MADV_POPULATE_WRITE)
-            except OSError as error:
-                if error.errno != errno.EINVAL:  # an older kernel takes the pages on first touch
-                    raise
+            _advise(mapping, _MADV_POPULATE_WRITE)
 
     @classmethod
     def from_fd(cls, fd: int, nbytes: int | None = None, *, writable: bool = True) -> Self:
@@ -56,22 +77,24 @@ class SharedMemory:
         memory._adopt(fd, os.fstat(fd).st_size if nbytes is None else nbytes, writable=writable)
         return memory
 
-    def _adopt(self, fd: int, nbytes: int, *, writable: bool) -> None:
-        protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
-        self._mapping = mmap.mmap(fd, max(nbytes, 1), prot=protection)
-        self.array = np.frombuffer(self._mapping, np.uint8)[:nbytes]
-        self.address, self.nbytes, self.fd = self.array.ctypes.data, nbytes, os.dup(fd)
-        self._locked_for: list[int] = []
-        weakref.finalize(self, _release, self.fd, os.getpid(), self._locked_for, self.array).atexit = False
+    def _adopt(self, fd: int, nbytes: int, *, writable: bool) -> mmap.mmap:
+        mapping = mmap.mmap(fd, max(nbytes, 1), prot=mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0))
+        self._wrap(mapping, nbytes)
+        self.fd = os.dup(fd)
+        weakref.finalize(self, os.close, self.fd).atexit = False
+        return mapping
 
-    def page_lock(self, device: int) -> None:
-        """Pin the pages for fast copies to and from CUDA devices, for as long as this object lives."""
-        if self.nbytes and not self._locked_for:
-            cuda.page_lock(self.address, self.nbytes, device)
-            self._locked_for.append(device)
+
+def _advise(mapping: mmap.mmap, advice: int) -> None:
+    try:
+        mapping.madvise(advice)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # this kernel lacks it, which costs only speed
+            raise
 
 
 Shareable = SharedMemory | DeviceMemory
+FlatMemory = HostMemory | DeviceMemory
 
 
 def map_shared(fd: int, nbytes: int, device: int | None, *, writable: bool) -> Shareable:
@@ -81,8 +104,7 @@ def map_shared(fd: int, nbytes: int, device: int | None, *, writable: bool) -> S
     return DeviceMemory.from_fd(fd, nbytes, device)
 
 
-@dataclass(frozen=True, slots=True)
-class Buffer:
+class Buffer(msgspec.Struct, frozen=True, eq=False):
     """A contiguous run of bytes, valid while this object lives."""
 
     address: int
@@ -94,14 +116,14 @@ class Buffer:
 
 def as_buffer(source: Any) -> Buffer:
     """The bytes of shareable memory, a contiguous tensor, or anything with the buffer protocol."""
+    if hasattr(source, "data_ptr"):
+        return _tensor_buffer(source)
     if isinstance(source, Buffer):
         return source
-    if isinstance(source, SharedMemory):
+    if isinstance(source, HostMemory):
         return Buffer(source.address, source.nbytes, None, source.array.flags.writeable, source)
     if isinstance(source, DeviceMemory):
         return Buffer(source.address, source.nbytes, source.device, True, source)
-    if hasattr(source, "data_ptr"):
-        return _tensor_buffer(source)
     view = memoryview(source)
     if not view.c_contiguous:
         raise ValueError(f"the transport needs contiguous memory; this buffer has strides {view.strides}")
@@ -110,12 +132,13 @@ def as_buffer(source: Any) -> Buffer:
 
 
 def _tensor_buffer(tensor: Any) -> Buffer:
-    if not (tensor.is_cpu or tensor.is_cuda):
+    on_host = tensor.is_cpu
+    if not (on_host or tensor.is_cuda):
         raise ValueError(f"the transport needs a tensor on the CPU or on CUDA, not on {tensor.device}")
     if not tensor.is_contiguous():
         raise ValueError(f"the transport needs a contiguous tensor; this one has strides {tensor.stride()}")
-    if tensor.nbytes and not (tensor.data_ptr() and tensor.untyped_storage().nbytes()):
-        raise ValueError(f"this {type(tensor).__name__} has no memory of its own; pass its local tensor")
-    device = tensor.get_device() if tensor.is_cuda else None
     # The storage, not the tensor: `tensor.data = other` must not free bytes that a transfer is using.
-    return Buffer(tensor.data_ptr(), tensor.nbytes, device, True, tensor.untyped_storage())
+    address, nbytes, storage = tensor.data_ptr(), tensor.nbytes, tensor.untyped_storage()
+    if nbytes and not (address and storage.nbytes()):
+        raise ValueError(f"this {type(tensor).__name__} has no memory of its own; pass its local tensor")
+    return Buffer(address, nbytes, None if on_host else tensor.get_device(), True, storage)

@@ -8,13 +8,13 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from .addresses import Descriptor
 from .errors import Refused, Stale
-from .memory import Buffer, Shareable
+from .memory import Buffer, Shareable, SharedMemory
 from .spans import Spans
 
 
@@ -31,6 +31,16 @@ class Lease:
     region: "Region"
     expires: float
     mapped: bool
+
+
+class Access(NamedTuple):
+    """The memory behind a request, as (address, length) rows."""
+
+    rows: Spans
+    device: int | None
+    """A CUDA device, if any of the memory is on one."""
+    file: SharedMemory | None
+    """The shared memory that holds all of it, if one does."""
 
 
 class Region:
@@ -50,7 +60,6 @@ class Region:
         self._table = table
         self._writable = writable
         self._pin_timeout = pin_timeout
-        self._users: set[User] = set()
         self._leases: set[Lease] = set()
         self._abandoned = False
 
@@ -79,6 +88,7 @@ class RegionTable:
         self.peer_id = peer_id
         self.changed = threading.Condition()
         self._entries: dict[int, tuple[Region, Buffer]] = {}
+        self._users: dict[User, set[int]] = {}
         self._numbers = itertools.count(1)
         self._exported: weakref.WeakKeyDictionary[Shareable, int] = weakref.WeakKeyDictionary()
 
@@ -93,11 +103,15 @@ class RegionTable:
         with self.changed:
             if unless_pinned and any(lease.expires > time.monotonic() for lease in region._leases):
                 return False
-            self._entries.pop(region.descriptor.region, None)
-            for user in region._users:
+            number = region.descriptor.region
+            self._entries.pop(number, None)
+            for user in self._users_of(number):
                 user.cut()
-            self.changed.wait_for(lambda: not region._users)
+            self.changed.wait_for(lambda: not self._users_of(number))
             return True
+
+    def _users_of(self, number: int) -> list[User]:
+        return [user for user, numbers in self._users.items() if number in numbers]
 
     def clear(self) -> None:
         with self.changed:
@@ -114,15 +128,13 @@ class RegionTable:
             return self._entry(number)[1].device
 
     @contextmanager
-    def using(self, rows: Spans, user: User, *, write: bool) -> Iterator[tuple[Spans, int | None]]:
-        """Turn (region, offset, length) rows into (address, length) rows, valid inside the block.
-
-        Also yields a CUDA device, if any of the memory is on one.
-        """
-        numbers, index = np.unique(rows[:, 0], return_inverse=True)
+    def using(self, rows: Spans, user: User, *, write: bool) -> Iterator[Access]:
+        """Check (region, offset, length) rows, and give their memory for the length of the block."""
+        unique, index = np.unique(rows[:, 0], return_inverse=True)
+        numbers = unique.tolist()
         offsets, lengths = rows[:, 1], rows[:, 2]
         with self.changed:
-            entries = [self._entry(number) for number in numbers.tolist()]
+            entries = [self._entry(number) for number in numbers]
             if write and not all(region._writable for region, _ in entries):
                 raise Refused("the memory was not registered as writable")
             bases = np.array([buffer.address for _, buffer in entries], np.int64)[index]
@@ -134,15 +146,15 @@ class RegionTable:
                     f"offset {offsets[row]} and length {lengths[row]} are out of bounds "
                     f"for region {rows[row, 0]}, which has {sizes[row]} bytes"
                 )
-            for region, _ in entries:
-                region._users.add(user)
+            self._users[user] = set(numbers)
         try:
             device = next((buffer.device for _, buffer in entries if buffer.device is not None), None)
-            yield np.column_stack((bases + offsets, lengths)), device
+            owner = entries[0][1].owner if len(entries) == 1 else None
+            file = owner if isinstance(owner, SharedMemory) else None
+            yield Access(np.column_stack((bases + offsets, lengths)), device, file)
         finally:
             with self.changed:
-                for region, _ in entries:
-                    region._users.discard(user)
+                del self._users[user]
                 self.changed.notify_all()
 
     def lease(self, number: int, *, mapped: bool, limit: float = math.inf) -> tuple[Lease, Shareable | None]:

@@ -161,19 +161,23 @@ class _Session:
 
     def _stream(self, request: frames.Transfer) -> None:
         link = self._link
-        with self._table.using(frames.unpack_rows(request.rows), link, write=request.write) as (rows, device):
+        with self._table.using(frames.unpack_rows(request.rows), link, write=request.write) as access:
             link.send(frames.Done())
             try:
-                (link.receive_bytes if request.write else link.send_bytes)(rows, device)
+                if request.write:
+                    link.receive_bytes(access.rows, access.device)
+                else:
+                    link.send_bytes(access.rows, access.device, access.file)
+                    # The kernel may read the pages until the peer has them, so they are in use until then.
+                    link.expect(frames.Done)
             except TransportError:
                 link.cut()  # a refusal sent now would be taken for data
                 raise
-        if request.write:
-            link.send(frames.Done())
+        link.send(frames.Done())
 
     def _through_window(self, request: frames.Transfer, offset: int) -> None:
         window, wanted = self._window, frames.unpack_rows(request.rows)
-        with self._table.using(wanted, self._link, write=request.write) as (rows, device):
+        with self._table.using(wanted, self._link, write=request.write) as (rows, device, _):
             if window is None or offset + int(rows[:, 1].sum()) > window.nbytes:
                 raise Refused("the transfer is out of bounds for the connection's window")
             move = spans.scatter if request.write else spans.gather

@@ -56,7 +56,7 @@ class View:
 
     def buffer(self) -> Buffer:
         whole = self.memory.buffer
-        return replace(whole, address=whole.address + self.offset, nbytes=self.nbytes)
+        return Buffer(whole.address + self.offset, self.nbytes, whole.device, whole.writable, whole.owner)
 
 
 class MutableView(View):

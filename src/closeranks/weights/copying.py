@@ -16,7 +16,7 @@ from functools import partial
 import torch
 
 from closeranks._compat import bulk_tensors
-from closeranks.transport.memory import Shareable
+from closeranks.transport.memory import FlatMemory
 
 from .shards import Shape, strides_of
 
@@ -26,6 +26,7 @@ _BATCH_BYTES = 16 << 20
 _MEMMOVE_BYTES = 128 << 20  # long enough for libc to bypass the cache
 _THREADED_BYTES = 4 << 20
 _MAX_THREADS = 8
+_INTEGERS = {1: torch.uint8, 2: torch.int16}
 _CAT_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
 Task = Callable[[], object]
@@ -54,12 +55,11 @@ class Copy:
         return tensor[tuple(slice(at, at + size) for at, size in zip(self.corner, self.shape, strict=True))]
 
 
-def device_of(memory: Shareable) -> torch.device:
+def device_of(memory: FlatMemory) -> torch.device:
     return torch.device("cpu") if memory.device is None else torch.device("cuda", memory.device)
 
 
-def _views(memory: Shareable, copies: list[Copy]) -> list[torch.Tensor]:
-    dtype = copies[0].dtype
+def _views(memory: FlatMemory, copies: list[Copy], dtype: torch.dtype) -> list[torch.Tensor]:
     flat = bulk_tensors.bytes_at(
         memory.address, memory.nbytes // dtype.itemsize * dtype.itemsize, device_of(memory)
     )
@@ -73,24 +73,29 @@ class _Batch:
 
     copies: list[Copy]
     nbytes: int
+    as_integers: torch.dtype | None
+    """The type to copy as. CUDA's fused copy takes narrow floats through float32, which alters NaNs."""
     indices: list[int] | None = None
     """The tensors' numbers, if all are copied whole."""
     joined: Copy | None = None
     """All of the flat side as one box, if the tensors can be concatenated into it."""
     # The views do not own their memory, so they go when it goes.
-    views: "weakref.WeakKeyDictionary[Shareable, list[torch.Tensor]]" = field(
+    views: "weakref.WeakKeyDictionary[FlatMemory, list[torch.Tensor]]" = field(
         default_factory=weakref.WeakKeyDictionary
     )
 
-    def run(self, tensors: Sequence[torch.Tensor], memory: Shareable, outward: bool) -> None:
+    def run(self, tensors: Sequence[torch.Tensor], memory: FlatMemory, outward: bool) -> None:
         with torch.inference_mode():
             if memory not in self.views:
-                self.views[memory] = _views(memory, [self.joined] if self.joined else self.copies)
+                dtype = self.as_integers or self.copies[0].dtype
+                self.views[memory] = _views(memory, [self.joined] if self.joined else self.copies, dtype)
             flat = self.views[memory]
             if self.indices is None:
                 parts = [copy.part_of(tensors[copy.tensor]) for copy in self.copies]
             else:
                 parts = list(map(tensors.__getitem__, self.indices))
+            if self.as_integers is not None:
+                parts = [part.view(self.as_integers) for part in parts]
             into, source = (flat, parts) if outward else (parts, flat)
             if self.joined:
                 torch.cat(parts, out=flat[0])
@@ -120,7 +125,7 @@ class CopyPlan:
         self,
         copies: list[Copy],
         tensors: Sequence[torch.Tensor],
-        memories: Mapping[int, Shareable],
+        memories: Mapping[int, FlatMemory],
         *,
         outward: bool,
     ) -> None:
@@ -143,12 +148,11 @@ class CopyPlan:
             if on_host and verbatim and not small:
                 self._memmoves.append((copy, part.data_ptr() - tensor.data_ptr()))
                 continue
-            # Casts and fp8 take torch's ordinary copy: the fused CUDA kernel does not have them all.
-            batched = small and part.device == device and (on_host or (verbatim and copy.dtype.itemsize > 1))
+            batched = small and part.device == device and (on_host or verbatim)
             kind = copy.memory, copy.dtype, device, verbatim, copy.shape[1:] if outward and on_host else None
             batch = growing.get(kind) if batched else None
             if batch is None or (on_host and batch.nbytes >= _BATCH_BYTES):
-                batch = _Batch([], 0)
+                batch = _Batch([], 0, _INTEGERS.get(copy.dtype.itemsize) if batched and not on_host else None)
                 # CUDA work must go on the caller's stream, and torch spreads a large copy by itself.
                 threaded = on_host and (small or torch.get_num_threads() == 1)
                 (self._parallel if threaded else self._serial).append(batch)
@@ -164,7 +168,7 @@ class CopyPlan:
             if len(batch.copies) > 1 and batch.indices and alike and batch.copies[0].dtype in _CAT_DTYPES:
                 batch.joined = _joined(batch.copies)
 
-    def run(self, tensors: Sequence[torch.Tensor], memories: Mapping[int, Shareable], crew: "Crew") -> None:
+    def run(self, tensors: Sequence[torch.Tensor], memories: Mapping[int, FlatMemory], crew: "Crew") -> None:
         """Copy, after the work already on the current CUDA streams, and wait until it is done."""
         tasks: list[Task] = [*self._memmove_tasks(tensors, memories)]
         for batch in self._parallel:
@@ -181,7 +185,7 @@ class CopyPlan:
             torch.autograd.graph.increment_version([tensors[copy.tensor] for copy, _ in self._memmoves])
 
     def _memmove_tasks(
-        self, tensors: Sequence[torch.Tensor], memories: Mapping[int, Shareable]
+        self, tensors: Sequence[torch.Tensor], memories: Mapping[int, FlatMemory]
     ) -> Iterator[Task]:
         for copy, skip in self._memmoves:
             held, flat = tensors[copy.tensor].data_ptr() + skip, memories[copy.memory].address + copy.offset

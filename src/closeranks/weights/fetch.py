@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from closeranks.transport import Cancelled, Pin, Work
-from closeranks.transport.memory import Shareable
+from closeranks.transport.memory import FlatMemory
 
 from . import reshard
 from .catalog import Published
@@ -38,7 +38,7 @@ class Pins:
         self.version = version
         self.sources = {rank: sources[rank] for rank in ranks}
         self.offers = {rank: sources[rank].offer(version.number) for rank in ranks}
-        self.mapped: dict[int, Shareable] = {}
+        self.mapped: dict[int, FlatMemory] = {}
         self._works: dict[int, Work[Pin]] = {}
         try:
             for rank, offer in self.offers.items():
@@ -91,7 +91,7 @@ class Route:
     _plan: CopyPlan | None = None
     _devices: object = None
 
-    def copy_plan(self, tensors: Sequence[torch.Tensor], memories: Mapping[int, Shareable]) -> CopyPlan:
+    def copy_plan(self, tensors: Sequence[torch.Tensor], memories: Mapping[int, FlatMemory]) -> CopyPlan:
         devices = {number: memory.device for number, memory in memories.items()}
         if self._plan is None or devices != self._devices:
             self._plan = CopyPlan(self.staging.copies, tensors, memories, outward=False)
@@ -103,7 +103,7 @@ class Fetched:
     """All of a version that some tensors need, held in this process until ``write``."""
 
     def __init__(
-        self, pins: Pins, plan: CopyPlan, tensors: Sequence[torch.Tensor], memories: dict[int, Shareable]
+        self, pins: Pins, plan: CopyPlan, tensors: Sequence[torch.Tensor], memories: dict[int, FlatMemory]
     ) -> None:
         self.version = pins.version
         self._pins, self._plan, self.tensors, self._memories = pins, plan, tensors, memories
@@ -132,7 +132,7 @@ class Fetcher:
             )
         self._rdma_options = rdma
         self._rdma = None if rdma is None else Rdma(rdma)
-        self._staging: Shareable | None = None
+        self._staging: FlatMemory | None = None
 
     def pin(
         self, sources: list[Source], version: Version, ranks: Collection[int], device: int | None
@@ -154,15 +154,15 @@ class Fetcher:
             self._rdma.close()
         self._rdma = self._staging = None
 
-    def _staging_memory(self, nbytes: int, lock_for: int | None) -> Shareable:
+    def _staging_memory(self, nbytes: int, lock_for: int | None) -> FlatMemory:
         if self._staging is None or self._staging.nbytes < nbytes:
             if self._rdma is not None and self._staging is not None:
                 self._rdma.forget(self._staging)
             self._staging = None
-            self._staging = allocate(nbytes, self._device, lock_for)
+            self._staging = allocate(nbytes, self._device, lock_for, shared=False)
         return self._staging
 
-    def _read(self, pins: Pins, staging: Staging, into: Shareable) -> None:
+    def _read(self, pins: Pins, staging: Staging, into: FlatMemory) -> None:
         works = {}
         try:
             for rank, ranges in staging.ranges.items():
@@ -174,7 +174,7 @@ class Fetcher:
             for work in works.values():
                 work.cancel()
 
-    def _read_by_rdma(self, pins: Pins, staging: Staging, into: Shareable) -> None:
+    def _read_by_rdma(self, pins: Pins, staging: Staging, into: FlatMemory) -> None:
         assert self._rdma_options is not None
         rdma = self._rdma = self._rdma or Rdma(self._rdma_options)
         for rank, ranges in staging.ranges.items():

@@ -6,7 +6,7 @@ import secrets
 import threading
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import msgspec
 import torch
@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from closeranks.groups import Groups, resolve_groups
 from closeranks.transport import Endpoint
+from closeranks.transport.memory import FlatMemory
 from closeranks.transport.work import check_timeout
 
 from . import fence, local
@@ -25,9 +26,6 @@ from .local import Rename
 from .rdma import Rdma, RdmaOptions
 from .shelf import Shelf
 from .snapshot import SnapshotLayout
-
-if TYPE_CHECKING:
-    from closeranks.transport.memory import Shareable
 
 _CHANNEL_PATIENCE = 0.1  # how long a publish or a close waits for the channel
 
@@ -187,7 +185,7 @@ class Publisher:
             raise ValueError(f"a version is from 0 to 2**60 - 1, not {version}")
         return operator.index(version)
 
-    def _memory_for(self, number: int, layout: SnapshotLayout) -> "Shareable":
+    def _memory_for(self, number: int, layout: SnapshotLayout) -> FlatMemory:
         device = layout.state.device
         if self._device is not None and self._device.type == "cpu":
             device = None

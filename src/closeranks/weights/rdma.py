@@ -12,7 +12,7 @@ from typing import Any
 
 from closeranks._compat import bulk_tensors, one_sided
 from closeranks.transport import PeerLost, spans
-from closeranks.transport.memory import Shareable
+from closeranks.transport.memory import FlatMemory
 from closeranks.transport.spans import Spans
 
 from .copying import device_of
@@ -33,17 +33,17 @@ class Rdma:
         self._transport = one_sided.interface().new_transport(**arguments)
         self.backend = str(arguments["backend"]).lower()
         self.url: bytes = self._transport.bind()
-        self._registered: dict[Shareable, Any] = {}
+        self._registered: dict[FlatMemory, Any] = {}
 
-    def export(self, memory: Shareable) -> bytes | None:
+    def export(self, memory: FlatMemory) -> bytes | None:
         return bytes(self._register(memory).to_remote_buffer().serialize()) if memory.nbytes else None
 
-    def forget(self, memory: Shareable) -> None:
+    def forget(self, memory: FlatMemory) -> None:
         if memory in self._registered:
             self._transport.unregister_memory(self._registered[memory])
             del self._registered[memory]
 
-    def read(self, url: bytes, exported: bytes, into: Shareable, ranges: Spans, timeout: float) -> None:
+    def read(self, url: bytes, exported: bytes, into: FlatMemory, ranges: Spans, timeout: float) -> None:
         """Read rows of (remote offset, local offset, length). After a failure, only ``close`` is left."""
         local = self._register(into)
         remote = type(local.to_remote_buffer()).deserialize(exported)
@@ -69,7 +69,7 @@ class Rdma:
             _abandoned.remove(self)
             self._registered.clear()
 
-    def _register(self, memory: Shareable) -> Any:
+    def _register(self, memory: FlatMemory) -> Any:
         if memory not in self._registered:
             tensor = bulk_tensors.bytes_at(memory.address, memory.nbytes, device_of(memory))
             self._registered[memory] = self._transport.register_memory(tensor)

@@ -6,18 +6,18 @@ import msgspec
 
 from closeranks.transport import Endpoint, Region, SharedMemory
 from closeranks.transport.cuda import DeviceMemory
-from closeranks.transport.memory import Shareable
+from closeranks.transport.memory import FlatMemory, HostMemory
 
 from .documents import Offer, Offers
 from .rdma import Rdma
 from .snapshot import SnapshotLayout
 
 
-def allocate(nbytes: int, device: int | None, lock_for: int | None) -> Shareable:
+def allocate(nbytes: int, device: int | None, lock_for: int | None, *, shared: bool = True) -> FlatMemory:
     """Memory on ``device``, or else on the host, page-locked if a CUDA device will copy it."""
     if device is not None:
         return DeviceMemory(nbytes, device)
-    memory = SharedMemory(nbytes, populate=True)
+    memory = SharedMemory(nbytes, populate=True) if shared else HostMemory(nbytes)
     if lock_for is not None:
         memory.page_lock(lock_for)
     return memory
@@ -27,7 +27,7 @@ def allocate(nbytes: int, device: int | None, lock_for: int | None) -> Shareable
 class _Version:
     offer: Offer
     region: Region
-    memory: Shareable
+    memory: FlatMemory
 
 
 class Shelf:
@@ -41,7 +41,7 @@ class Shelf:
         self._endpoint, self._keep, self._pin_timeout, self._rdma = endpoint, keep, pin_timeout, rdma
         self._offered: list[_Version] = []
         self._withdrawn: list[_Version] = []
-        self._free: list[Shareable] = []
+        self._free: list[FlatMemory] = []
         self._manifests: dict[str, Region] = {}
 
     @property
@@ -49,7 +49,7 @@ class Shelf:
         versions = self._offered + self._withdrawn
         return sum(each.memory.nbytes for each in versions) + sum(memory.nbytes for memory in self._free)
 
-    def make_room(self, number: int, nbytes: int, device: int | None, lock_for: int | None) -> Shareable:
+    def make_room(self, number: int, nbytes: int, device: int | None, lock_for: int | None) -> FlatMemory:
         """Memory for version ``number``. Versions from ``number`` on are withdrawn, and the oldest."""
         earlier = [version for version in self._offered if version.offer.number < number]
         kept = earlier[max(len(earlier) + 1 - self._keep, 0) :]
@@ -64,7 +64,7 @@ class Shelf:
         self._set_free(fitting if self._rdma else fitting[:2])
         return self._free.pop() if self._free else allocate(nbytes, device, lock_for)
 
-    def offer(self, number: int, memory: Shareable, layout: SnapshotLayout) -> None:
+    def offer(self, number: int, memory: FlatMemory, layout: SnapshotLayout) -> None:
         if layout.digest not in self._manifests:
             self._manifests[layout.digest] = self._endpoint.register(layout.manifest)
         region = self._endpoint.register(memory, pin_timeout=self._pin_timeout)
@@ -93,7 +93,7 @@ class Shelf:
                 elif self._rdma:
                     self._rdma.forget(version.memory)
 
-    def _set_free(self, kept: list[Shareable]) -> None:
+    def _set_free(self, kept: list[FlatMemory]) -> None:
         for memory in self._free:
             if self._rdma and memory not in kept:
                 self._rdma.forget(memory)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import msgspec
 import torch
 
-from closeranks.transport.memory import Shareable
+from closeranks.transport.memory import FlatMemory
 
 from . import shards
 from .copying import Copy, CopyPlan, Crew
@@ -72,7 +72,7 @@ class SnapshotLayout:
         self.manifest = msgspec.json.encode(Manifest(nbytes=self.nbytes, tensors=entries))
         self.digest = hashlib.sha256(self.manifest).hexdigest()
 
-    def fill(self, memory: Shareable, tensors: Sequence[torch.Tensor], crew: Crew) -> None:
+    def fill(self, memory: FlatMemory, tensors: Sequence[torch.Tensor], crew: Crew) -> None:
         if self._plan is None:
             self._plan = CopyPlan(self._copies, tensors, {0: memory}, outward=True)
         self._plan.run(tensors, {0: memory}, crew)
