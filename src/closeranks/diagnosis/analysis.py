@@ -10,16 +10,15 @@ from closeranks.diagnosis.model import State
 from closeranks.diagnosis.waits import Block, Waits
 from closeranks.recorder import Ending
 
-_STOPPED_BY_US = ("hang", "evicted", "stalled")
+_DEATHS = ("signal", "exit", "exception", "frozen", "host_lost")
+"""With any other cause, the launcher stopped the worker."""
 
 
 def is_gone(ending: Ending | None) -> bool:
     """Whether a worker is known to have exited or frozen by itself."""
-    return (
-        ending is not None
-        and ending.cause not in _STOPPED_BY_US
-        and (bool(ending.cause) or ending.returncode is not None)
-    )
+    if ending is None:
+        return False
+    return ending.cause in _DEATHS if ending.cause else ending.returncode is not None
 
 
 def _has_failed(ending: Ending | None) -> bool:
@@ -39,7 +38,8 @@ def analyse(waits: Waits, patience: float = 0.0) -> Finding:
             return disagreement
     if crashed:
         return _absence(waits, crashed)
-    finding = _from_waits(waits, patience, sure=bool(job.endings))
+    stuck = any(ending.cause in ("hang", "stalled") for ending in job.endings.values())
+    finding = _from_waits(waits, patience, sure=stuck or bool(failed))
     if finding.verdict in ("healthy", "stalled", "unknown"):
         hung = {rank for rank, ending in job.endings.items() if ending.cause == "hang"}
         if finding.verdict == "healthy" and (failed or hung):
@@ -70,8 +70,8 @@ def _absence(waits: Waits, culprits: set[int], reason: Reason = Reason.PLAIN) ->
         if not culprits.isdisjoint((*block.unissued, *block.queued, *block.missing, *block.ops))
         and block.ops.keys() - culprits
     ]
-    # First those that wait for the culprits alone.
-    blocks.sort(key=lambda block: not set(block.awaited) <= culprits)
+    # For the telling only: first those that wait for the culprits alone, and the oldest of them.
+    blocks.sort(key=lambda block: (not culprits.issuperset(block.awaited), block.op.issued_ns))
     return Finding("dead" if dead else "absent", culprits, reason, blocks=blocks)
 
 
@@ -90,7 +90,7 @@ def _from_waits(waits: Waits, patience: float, sure: bool) -> Finding:
 
     idle = {rank for block in waits.blocks for rank in block.awaited if rank not in waits.queues}
     current = idle - waits.stale
-    if too_few or not current.isdisjoint(job.traces) and len(current - job.traces.keys()) > len(job.traces):
+    if too_few or (not current.isdisjoint(job.traces) and len(current - job.traces.keys()) > len(job.traces)):
         current &= job.traces.keys()
     if current:
         return _check_absence(waits, current | _also_idle(waits), sure)

@@ -84,7 +84,7 @@ def _capped(warnings: list[str]) -> list[str]:
 def _endings(evidence: Evidence) -> dict[int, Ending]:
     saved = {rank: trace.ending for rank, trace in evidence.traces.items() if trace.ending}
     history = evidence.history
-    if history is None or history.end is None and not history.faults:
+    if history is None or (history.end is None and not history.faults):
         return saved
     # The launcher stopped the other workers itself, so how they ended says nothing.
     endings = {}

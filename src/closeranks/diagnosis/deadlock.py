@@ -91,15 +91,22 @@ def _first_choices(waits: Waits, choices: frozenset[Turn]) -> Counter[Turn]:
     """Which of these collectives each rank came to first. Ranks outside the circle show the usual order."""
     job = waits.job
     kinds = {kind for kind, _ in choices}
-    kinds_of: defaultdict[int, set[object]] = defaultdict(set)
+    issued: defaultdict[int, dict[object, int]] = defaultdict(dict)
     for group in job.groups:
         if group.kind in kinds:
-            for rank in group.members:
-                kinds_of[rank].add(group.kind)
+            for rank, seq in job.issued[group].items():
+                if seq is not None:
+                    issued[rank][group.kind] = seq
     count: Counter[Turn] = Counter()
-    for rank, trace in job.traces.items():
-        turns = ((job.group_of(rank, op).kind, op.seq) for op in trace.ops if not op.call.is_p2p)
-        first = next((turn for turn in turns if turn in choices), None)
-        if first and len(kinds_of[rank]) >= min(2, len(kinds)):
-            count[first] += 1
+    for rank, reached in issued.items():
+        ops = job.traces[rank].ops
+        turns = [(job.group_of(rank, op).kind, op.seq) for op in ops if not op.call.is_p2p]
+        in_sight = [turn for turn in turns if turn in choices]
+        earlier = [
+            (kind, seq)
+            for kind, seq in choices.difference(in_sight)
+            if isinstance(seq, int) and reached.get(kind, 0) >= seq
+        ]
+        if len(earlier) < 2 and (order := earlier + in_sight) and len(reached) >= min(2, len(kinds)):
+            count[order[0]] += 1
     return count

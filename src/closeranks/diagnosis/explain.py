@@ -22,11 +22,11 @@ _STATES = {
 }
 
 NEXT_STEPS = {
-    "absent": "Look at what {who} did after its last call: a data loader, a lock, a file system, or a branch or "
-    "loop that only it took. `py-spy dump` shows where a live process is.",
+    "absent": "Look at what {who} did after the last call: a data loader, a lock, a file system, or a "
+    "branch or loop that the others did not take. `py-spy dump` shows where a live process is.",
     "dead": "Read the end of the log of {who}, and its host's `dmesg` (out of memory, a GPU's Xid error).",
-    "mismatch": "Every member of a group must make the same calls in the same order. Look before that line for "
-    "a branch, a batch count, a shape or a type that depends on the rank or its data.",
+    "mismatch": "Every member of a group must make the same calls in the same order. Look before that "
+    "line for a branch, a batch count, a shape or a type that depends on the rank or its data.",
     "deadlock": "Make all ranks use their groups, sends and receives in the same order.",
     "stalled": "Check the network and the devices of these ranks (`NCCL_DEBUG=INFO`, `dmesg`).",
 }
@@ -109,7 +109,7 @@ class Explainer:
         if finding.verdict in ("healthy", "unknown"):
             return [_DOUBTS[finding.reason][1].format(who=who)] if finding.reason in _DOUBTS else []
         if finding.reason is Reason.DEVICE_BEHIND or finding.culprits & self.waits.lagging:
-            return [f"The device of {who} seems to have stopped. Look for an error in the log, and for Xid in `dmesg`."]
+            return [f"The device of {who} seems to have stopped. Look for an error in the log and `dmesg`."]
         steps = [NEXT_STEPS[finding.verdict].format(who=who)]
         waiting = self.waits.queues.keys() - finding.culprits
         if finding.verdict == "absent" and waiting and len(finding.culprits) > len(waiting):
@@ -153,9 +153,8 @@ class Explainer:
             elif rank not in job.traces:
                 fates["left no dump"].add(rank)
         for fate, ranks in list(fates.items())[:_MOST]:
-            fate = fate if len(ranks) == 1 else fate.replace("was ", "were ", 1)
             during = self._during(min(ranks)) if len(ranks) == 1 else ""
-            sentences.append(f"{self._who(ranks)} {fate}{during}.")
+            sentences.append(f"{self._who(ranks)} {wording.fate_of(ranks, fate)}{during}.")
         gone = set().union(*fates.values())
         for block in self.finding.blocks[:_MOST]:
             sentences.append(self._awaited(block, gone))
@@ -180,17 +179,18 @@ class Explainer:
         culprits = self.finding.culprits
         operation = self._operation(block)
         waiting = block.ops.keys() - culprits
+        what, place = title(operation), at(operation)
         wait = f"{name_ranks(waiting)} {agree(waiting, 'waits', 'wait')}"
         absent = culprits.intersection(block.unissued) - gone
         late = culprits.intersection((*block.queued, *block.ops)) - gone
         if absent and block.op.call.is_p2p:
             half = "sent" if operation.name == "recv" else "received"
-            return f"{self._who(absent)} never {half}: {wait} in {title(operation)}{at(operation)}."
+            return f"{self._who(absent)} never {half}: {wait} in {what}{place}."
         if absent:
-            return f"{self._who(absent)} never issued {title(operation)}, in which {wait}{at(operation)}."
+            return f"{self._who(absent)} never issued {what}, in which {wait}{place}."
         if late:
-            return f"{self._who(late)} queued {title(operation)} but never ran it, and {wait} in it{at(operation)}."
-        return f"{wait.capitalize()} in {title(operation)}{at(operation)}."
+            return f"{self._who(late)} queued but never ran {what}, in which {wait}{place}."
+        return f"{wait.capitalize()} in {what}{place}."
 
     def _mismatch(self) -> list[str]:
         sentences = []

@@ -154,7 +154,7 @@ class _Log:
         return (
             "unknown",
             set(),
-            "The ranks timed out in different places, and a log does not show who was first.",
+            "The ranks timed out in different places. A log does not show who was first.",
         )
 
 

@@ -1,24 +1,31 @@
 """A diagnosis as one self-contained page."""
 
+from functools import cache
+from typing import TYPE_CHECKING
+
 from closeranks.diagnosis import figures, wording
 from closeranks.diagnosis.ranges import format_ranks, name_ranks
 from closeranks.diagnosis.report import Diagnosis
 
+if TYPE_CHECKING:
+    from jinja2 import Template
 
-def render_html(diagnosis: Diagnosis) -> str:
+
+@cache
+def _template() -> "Template":
     from closeranks.diagnosis.pages import environment  # Jinja takes a while to import.
 
-    return (
-        environment()
-        .get_template("diagnosis.html")
-        .render(
-            d=diagnosis,
-            words=wording,
-            format_ranks=format_ranks,
-            name_ranks=name_ranks,
-            roles=figures.roles(diagnosis),
-            rank_map=figures.rank_map(diagnosis),
-            graph=figures.wait_graph(diagnosis),
-            timeline=figures.timeline(diagnosis),
-        )
+    return environment().get_template("diagnosis.html")
+
+
+def render_html(diagnosis: Diagnosis) -> str:
+    return _template().render(
+        d=diagnosis,
+        words=wording,
+        format_ranks=format_ranks,
+        name_ranks=name_ranks,
+        roles=figures.roles(diagnosis),
+        rank_map=figures.rank_map(diagnosis),
+        graph=figures.wait_graph(diagnosis),
+        timeline=figures.timeline(diagnosis),
     )

@@ -51,7 +51,7 @@ class Job:
         self._join_lanes()
         self._complete_inferred()
         self.missing = [rank for rank in range(self.world_size) if rank not in traces]
-        self.issued = {group: self._issued(group) for group in self.groups}
+        self.issued = self._find_issued()
         """By group, each present member's last collective. None if it is out of sight."""
 
     def group_of(self, rank: int, op: Op) -> Group:
@@ -109,13 +109,17 @@ class Job:
             added = set(members) - own
             if members[0] < 0 or not own <= set(members) or added & taken:
                 continue
-            # A rank beyond the last dump is believed only if the group is seen to wait.
+            # A rank beyond the last dump is believed only if somebody is seen to wait.
             waits = any(op.is_open for rank in own for op in self._ops(rank, group))
-            if members[-1] < self.world_size or waits:
+            if members[-1] < self.world_size or waits or (group.label and self._is_waiting):
                 group.members = members
                 taken |= added
                 self.world_size = max(self.world_size, members[-1] + 1)
             return
+
+    @cached_property
+    def _is_waiting(self) -> bool:
+        return any(op.is_open for trace in self.traces.values() for op in trace.ops)
 
     def _ops(self, rank: int, group: Group) -> list[Op]:
         return [op for op in self.traces[rank].ops if self.group_of(rank, op) is group]
@@ -130,32 +134,35 @@ class Job:
                     return whole[0]
         return 0
 
-    def _issued(self, group: Group) -> dict[int, int | None]:
-        issued: dict[int, int | None] = {}
-        witnesses = [(lane.issued, rank) for rank, lane in group.lanes.items() if lane.issued is not None]
-        for rank in group.members:
-            if (trace := self.traces.get(rank)) is None:
-                continue
-            lane = group.lanes.get(rank)
-            if lane and lane.issued is not None:
-                issued[rank] = lane.issued
-            elif trace.whole:
-                issued[rank] = 0
-            else:
-                issued[rank] = None
-        if witnesses and None in issued.values():
-            witness = max(witnesses)[1]
-            for rank in [rank for rank, seq in issued.items() if seq is None]:
-                issued[rank] = self._from_counters(group, self.traces[rank], self.traces[witness])
-        return issued
+    def _find_issued(self) -> dict[Group, dict[int, int | None]]:
+        witnesses: dict[object, tuple[Group, int]] = {}
+        for group in self.groups:
+            seen = [(lane.issued, rank) for rank, lane in group.lanes.items() if lane.issued is not None]
+            if seen:
+                witnesses[group] = witnesses[group.kind] = (group, max(seen)[1])
+        progress: dict[Group, dict[int, int | None]] = {}
+        for group in self.groups:
+            issued = progress[group] = {}
+            witness = witnesses.get(group) or witnesses.get(group.kind)
+            for rank in group.members:
+                if (trace := self.traces.get(rank)) is None:
+                    continue
+                lane = group.lanes.get(rank)
+                if lane and lane.issued is not None:
+                    issued[rank] = lane.issued
+                elif trace.whole:
+                    issued[rank] = 0
+                else:
+                    issued[rank] = witness and self._from_counters(group, trace, *witness)
+        return progress
 
-    @staticmethod
-    def _from_counters(group: Group, trace: Trace, witness: Trace) -> int | None:
-        """How far a rank with no entries of a group has come, going by a peer that has some.
+    def _from_counters(self, group: Group, trace: Trace, seen_in: Group, seen_by: int) -> int | None:
+        """How far a rank with no entries of a group has come, going by a rank that has some.
 
         torch keys its counters by an id that only entries tie to a group, and that differs between ranks.
+        `seen_in` is the group itself or, if no member has entries, another of its kind.
         """
-        lane = group.lanes[witness.rank or 0]
+        witness, lane = self.traces[seen_by], seen_in.lanes[seen_by]
         if lane.local_id not in witness.counters or lane.issued is None:
             return None
         enqueued, completed = witness.counters[lane.local_id]
@@ -165,13 +172,12 @@ class Job:
         tied = {other.local_id for other in trace.lanes}
         loose = {key: pair[0] for key, pair in trace.counters.items() if key not in tied}
         same = loose.get(lane.local_id)
-        alike = trace.counters.keys() == witness.counters.keys() and _position(trace, group) == _position(
-            witness, group
-        )
-        if same is not None and ((alike and not lane.has_p2p) or completed <= same <= enqueued):
+        same_ids = trace.counters.keys() == witness.counters.keys()
+        alike = same_ids and not lane.has_p2p and _position(trace, group) == _position(witness, seen_in)
+        if same is not None and (alike or (seen_in is group and completed <= same <= enqueued)):
             return same + offset
         near = [count for count in loose.values() if completed <= count <= enqueued]
-        return min(near) + offset if near else None
+        return min(near) + offset if near and seen_in is group else None
 
 
 def _position(trace: Trace, group: Group) -> int:

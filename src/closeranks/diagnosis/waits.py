@@ -85,14 +85,17 @@ class Waits:
         for group, issued in job.issued.items():
             for rank, last in issued.items():
                 lane = group.lanes.get(rank)
-                if last and (lane is None or lane.issued is None):  # Known from its counters.
+                if last and (lane is None or lane.issued is None):  # From counters, with nothing pending.
                     self.finished[group] = max(self.finished[group], last)
             # A rank that went on after a call has most likely finished it. But where most ranks stop at the
             # very same call, their last few may have timed out together.
             furthest = max((seq or 0 for seq in issued.values()), default=0)
             if 2 * last_words[group, furthest] <= len(issued):
                 proven[group] = max(proven[group], likely[group])
-            self.stale |= {rank for rank, seq in issued.items() if seq is not None and seq < proven[group]}
+            for rank, last in issued.items():  # Counters are tied to a group by a guess, and prove nothing.
+                is_sure = job.traces[rank].whole or (rank in group.lanes and group.lanes[rank].issued)
+                if is_sure and (last or 0) < proven[group]:
+                    self.stale.add(rank)
 
     def _note_receipt(self, rank: int, op: Op, group: Group) -> None:
         sender = group.rank_at(op.peer)

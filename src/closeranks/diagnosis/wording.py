@@ -73,17 +73,20 @@ def ending_text(ending: Ending) -> str:
         "host_lost": "was lost with its host",
         "hang": "was stopped for hanging",
         "evicted": "was evicted",
+        "stopped": "was stopped by the launcher",
         "stalled": "was in a stalled operation",
     }
     if ending.cause in known:
         return known[ending.cause]
+    if ending.cause == "exception" and detail.startswith("raised "):
+        return detail
     if ending.cause == "exception":
         return f"raised an exception ({detail})" if detail else "raised an exception"
     if code is not None and code < 0:
         name = signal.Signals(-code).name if -code in list(signal.Signals) else f"signal {-code}"
         return f"was killed by {name}"
     if code is not None:
-        return f"exited with code {code}"
+        return f"exited with status {code}"
     if detail.startswith(("was ", "exited")):
         return detail
     if detail.startswith("killed"):
@@ -93,6 +96,11 @@ def ending_text(ending: Ending) -> str:
     return f"exited ({detail})" if detail else "exited"
 
 
+def fate_of(ranks: Collection[int], text: str) -> str:
+    """An ending's text, in agreement with the number of ranks."""
+    return "were " + text[4:] if len(set(ranks)) > 1 and text.startswith("was ") else text
+
+
 def recovery_cause(recovery: Recovery) -> str:
     """Such as "rank 2 was killed by SIGKILL"."""
     causes: dict[str, list[int]] = {}
@@ -100,7 +108,7 @@ def recovery_cause(recovery: Recovery) -> str:
         ranks = causes.setdefault(ending_text(Ending(None, fault.cause, fault.detail)), [])
         ranks += [] if fault.rank is None else [fault.rank]
     told = [
-        f"{name_ranks(ranks) if ranks else 'the job'} {text if len(set(ranks)) < 2 else text.replace('was', 'were', 1)}"
+        f"{name_ranks(ranks) if ranks else 'the job'} {fate_of(ranks, text)}"
         for text, ranks in causes.items()
     ]
     return "; ".join(told[:3]) or f"{name_ranks(recovery.ranks)} replaced"

@@ -12,13 +12,12 @@ HEADER_SIZE = 128
 
 ENTRY_LENGTH = struct.Struct("<I")
 
-# A slot has two parts, written at different times. Each begins with a checksum of its rest.
+# A slot is four words and then the call. The two halves are written at different times, and each has a seal
+# that a torn or stale half fails: see docs/formats/ring.md.
 SLOT_SIZE = 256
-CHECKSUM = struct.Struct("<I")
-RESULT = struct.Struct("<Iqqq")  # outcome, index, finished_ns, device_ns
-CALL_OFFSET = CHECKSUM.size + RESULT.size
-CALL_HEAD = struct.Struct("<IH")  # checksum, length
-CALL_ROOM = SLOT_SIZE - CALL_OFFSET - CALL_HEAD.size
+SLOT_HEAD = struct.Struct("<4q")
+FINISHED_NS, DEVICE_NS, RESULT_SEAL, CALL_SEAL = range(4)
+CALL_ROOM = SLOT_SIZE - SLOT_HEAD.size
 
 DEFAULT_CAPACITY = 4096
 DEFAULT_TABLE_SIZE = 512 << 10

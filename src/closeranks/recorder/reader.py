@@ -6,13 +6,12 @@ from zlib import crc32
 import msgspec
 
 from closeranks.recorder import layout
-from closeranks.recorder.layout import CALL_HEAD, CALL_OFFSET, CALL_ROOM, CHECKSUM, RESULT, SLOT_SIZE
+from closeranks.recorder.layout import SLOT_HEAD, SLOT_SIZE
 from closeranks.recorder.records import Group, Identity, Outcome, Record, Recording, Site
 
 _decode_entry = msgspec.msgpack.Decoder(Identity | Group | Site).decode
 _decode_record = msgspec.msgpack.Decoder(Record).decode
-_OUTCOMES = {outcome.value: outcome for outcome in Outcome}
-_CALL_START = CALL_OFFSET + CALL_HEAD.size
+_OUTCOMES = {outcome.value: outcome for outcome in (Outcome.FINISHED, Outcome.FAILED)}
 
 
 class Reader:
@@ -73,9 +72,9 @@ class Reader:
     def _record(self, index: int) -> Record | None:
         start = layout.HEADER_SIZE + self._table_size + index % self._capacity * SLOT_SIZE
         slot = self._image[start : start + SLOT_SIZE].tobytes()  # Check and decode the same bytes.
-        checksum, length = CALL_HEAD.unpack_from(slot, CALL_OFFSET)
-        call = slot[_CALL_START : _CALL_START + length]
-        if length > CALL_ROOM or crc32(call) != checksum:
+        finished_ns, device_ns, result_seal, call_seal = SLOT_HEAD.unpack_from(slot)
+        call = slot[SLOT_HEAD.size : SLOT_HEAD.size + (call_seal & 0xFF)]
+        if crc32(call) != call_seal >> 8:
             return None
         try:
             record = _decode_record(call)
@@ -85,10 +84,8 @@ class Reader:
             return None
         if not 0 <= record.site < len(self._sites):
             record.site = -1
-        outcome, owner, finished_ns, device_ns = RESULT.unpack_from(slot, CHECKSUM.size)
-        whole = CHECKSUM.unpack_from(slot)[0] == crc32(slot[CHECKSUM.size : CALL_OFFSET])
-        if whole and owner == index and outcome in _OUTCOMES:
-            record.outcome = _OUTCOMES[outcome]
+        if outcome := _OUTCOMES.get(result_seal ^ finished_ns ^ device_ns ^ index << 2):
+            record.outcome = outcome
             record.finished_ns = finished_ns
             record.device_ns = None if device_ns < 0 else device_ns
         return record

@@ -14,12 +14,15 @@ from zlib import crc32
 import msgspec
 
 from closeranks.recorder import layout
-from closeranks.recorder.layout import CALL_HEAD, CALL_OFFSET, CALL_ROOM, CHECKSUM, END, RESULT, SLOT_SIZE
+from closeranks.recorder.layout import CALL_ROOM, CALL_SEAL, DEVICE_NS, END, FINISHED_NS, RESULT_SEAL
 from closeranks.recorder.records import Group, Identity, Outcome, Site, spans_of
 from closeranks.recorder.ring import Ring
 from closeranks.recorder.sites import users_frame
 
-_TENSORS_KEPT = 6
+_TENSORS_KEPT = 4
+_SLOT_WORDS = layout.SLOT_SIZE // 8
+_CALL_OFFSET = layout.SLOT_HEAD.size
+_FINISHED, _FAILED = Outcome.FINISHED.value, Outcome.FAILED.value
 _encode = msgspec.msgpack.Encoder(enc_hook=int).encode  # The hook takes NumPy's and torch's integers.
 
 
@@ -56,7 +59,9 @@ class Recorder:
         self._memory = mmap.mmap(self.ring.fd, 0)
         self._header = layout.header_of(memoryview(self._memory))
         self._capacity = self._header[layout.CAPACITY]
-        self._slots = layout.HEADER_SIZE + self._header[layout.TABLE_SIZE]
+        self._slots = memoryview(self._memory)[layout.HEADER_SIZE + self._header[layout.TABLE_SIZE] :]
+        self._words = self._slots.cast("q")
+        self._end = self._header[END]
         self._lock = threading.RLock()  # A signal handler or a finaliser may issue an operation.
         self._term, self._step, self._attempt = 0, -1, 0
         self._groups: dict[Group, int] = {}
@@ -128,60 +133,74 @@ class Recorder:
         """
         if group < 0:
             return -1
+        # This runs for every operation, so it is written for speed: few calls, no comprehension, no `with`.
         frame = users_frame(sys._getframe(1))
-        ins = [(tensor.shape, _type_names[tensor.dtype]) for tensor in inputs[:_TENSORS_KEPT]]
-        outs = (
-            ins
-            if outputs is inputs
-            else [(tensor.shape, _type_names[tensor.dtype]) for tensor in outputs[:_TENSORS_KEPT]]
-        )
+        if frame is None:
+            site = -1
+        else:
+            place = self._places.get((id(frame.f_code), frame.f_lasti))
+            site = place[0] if place else self._add_site(frame)
+        ins, outs = [], []
+        for tensor in inputs[:_TENSORS_KEPT]:
+            ins.append((tensor.shape, _type_names[tensor.dtype]))
+        if outputs is inputs:
+            outs = ins
+        else:
+            for tensor in outputs[:_TENSORS_KEPT]:
+                outs.append((tensor.shape, _type_names[tensor.dtype]))
         name = self._group_names[group]
         stream = (name, op, peer) if op == "send" or op == "recv" else name
-        with self._lock:
-            site = -1 if frame is None else self._site_of(frame)
+        self._lock.acquire()
+        try:
             seq = self._counts[stream] = self._counts.get(stream, 0) + 1
-            index = self._header[END]
+            index = self._end
+            self._end = index + 1
             fields = (
                 index, self._term, self._step, self._attempt, group, seq, op, ins, outs,
                 len(inputs), len(outputs), root, peer, reduction, site, time_ns(),
             )  # fmt: skip
             call = _encode(fields)
-            if len(call) > CALL_ROOM:
+            length = len(call)
+            if length > CALL_ROOM:
                 call = _shortened(fields)
-            call = CALL_HEAD.pack(crc32(call), len(call)) + call
-            start = self._slots + index % self._capacity * SLOT_SIZE + CALL_OFFSET
-            self._memory[start : start + len(call)] = call
-            self._header[END] = index + 1
+                length = len(call)
+            word = index % self._capacity * _SLOT_WORDS
+            start = word * 8 + _CALL_OFFSET
+            self._slots[start : start + length] = call
+            self._words[word + CALL_SEAL] = crc32(call) << 8 | length
+            self._header[END] = self._end
+        finally:
+            self._lock.release()
         return index
 
     def finish(self, token: int, *, at_ns: int | None = None, device_ns: int | None = None) -> None:
         """Record success, at `at_ns` on the clock of `time.time_ns` (by default, now)."""
-        self._settle(token, Outcome.FINISHED, at_ns, device_ns)
+        self._settle(token, _FINISHED, at_ns or time_ns(), -1 if device_ns is None else device_ns)
 
     def fail(self, token: int, *, at_ns: int | None = None) -> None:
         """Record that the operation raised or was abandoned."""
-        self._settle(token, Outcome.FAILED, at_ns, None)
+        self._settle(token, _FAILED, at_ns or time_ns(), -1)
 
-    def _settle(self, token: int, outcome: Outcome, at_ns: int | None, device_ns: int | None) -> None:
-        result = RESULT.pack(outcome, token, at_ns or time_ns(), -1 if device_ns is None else device_ns)
-        start = self._slots + token % self._capacity * SLOT_SIZE
-        with self._lock:
-            if token >= 0 and token >= self._header[END] - self._capacity:  # Else its slot was reused.
-                self._memory[start : start + CALL_OFFSET] = CHECKSUM.pack(crc32(result)) + result
+    def _settle(self, token: int, outcome: int, at_ns: int, device_ns: int) -> None:
+        # No lock: should the slot be reused meanwhile, the seal does not fit its new call.
+        if token >= 0 and self._end - token <= self._capacity:
+            words, word = self._words, token % self._capacity * _SLOT_WORDS
+            words[word + FINISHED_NS] = at_ns
+            words[word + DEVICE_NS] = device_ns
+            words[word + RESULT_SEAL] = (token << 2 | outcome) ^ device_ns ^ at_ns
 
-    def _site_of(self, frame: FrameType) -> int:
+    def _add_site(self, frame: FrameType) -> int:
         code = frame.f_code
-        place = (id(code), frame.f_lasti)
-        if known := self._places.get(place):
-            return known[0]
         site = Site(_text(code.co_filename), frame.f_lineno or 0, code.co_name)
-        # Half of the table is kept for groups, which matter more.
-        if site not in self._sites and self._append(site, limit=self._header[layout.TABLE_SIZE] // 2):
-            self._sites[site] = len(self._sites)
-        if len(self._places) > 65536:  # Code that is compiled again and again must not pile up.
-            self._places.clear()
-        self._places[place] = (self._sites.get(site, -1), code)
-        return self._places[place][0]
+        with self._lock:
+            # Half of the table is kept for groups, which matter more.
+            if site not in self._sites and self._append(site, limit=self._header[layout.TABLE_SIZE] // 2):
+                self._sites[site] = len(self._sites)
+            if len(self._places) > 65536:  # Code that is compiled again and again must not pile up.
+                self._places.clear()
+            number = self._sites.get(site, -1)
+            self._places[id(code), frame.f_lasti] = (number, code)
+        return number
 
     def _append(self, entry: Identity | Group | Site, limit: int | None = None) -> bool:
         data = _encode(entry)
@@ -199,7 +218,7 @@ def _shortened(fields: tuple[Any, ...]) -> bytes:
     """Encode a call that overflows its slot, with fewer tensors and at last with shorter names."""
     head, (op, inputs, outputs), middle = fields[:6], fields[6:9], fields[9:13]
     reduction, tail = fields[13], fields[14:]
-    for kept in (3, 2, 1):
+    for kept in (2, 1):
         call = _encode((*head, op, inputs[:kept], outputs[:kept], *middle, reduction, *tail))
         if len(call) <= CALL_ROOM:
             return call

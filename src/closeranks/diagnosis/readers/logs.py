@@ -92,6 +92,7 @@ def _texts(leaf: Leaf) -> Iterator[str]:
 def read_log(leaf: Leaf) -> LogFacts:
     in_name = _FILE_RANK.search(PurePosixPath(leaf.name).name)
     reader = _LogReader(int(in_name[1]) if in_name else None)
+    reader.facts.world_size = int(in_name[1]) + 1 if in_name else 0
     lines = 0
     for text in _texts(leaf):
         if "\x1b" in text or "[0m" in text:

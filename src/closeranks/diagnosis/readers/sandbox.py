@@ -10,6 +10,7 @@ import multiprocessing
 import os
 import resource
 import signal
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -52,6 +53,8 @@ class _LimitedLeaf(Leaf):
 
 
 def _limit_memory(more: int) -> None:
+    if sys.platform != "linux":
+        return
     used = int(Path("/proc/self/statm").read_bytes().split()[0]) * resource.getpagesize()
     hard = resource.getrlimit(resource.RLIMIT_AS)[1]
     soft = used + more if hard == resource.RLIM_INFINITY else min(used + more, hard)
@@ -116,7 +119,8 @@ def read_all(paths: Sequence[Path], *, logs: bool, advance: Callable[[], None]) 
         theirs.close()
         children[ours] = _Child(process, share, skip)
 
-    count = min(_MAX_CHILDREN, len(os.sched_getaffinity(0)), 1 + len(paths) // _FILES_PER_CHILD)
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    count = min(_MAX_CHILDREN, cores, 1 + len(paths) // _FILES_PER_CHILD)
     try:
         for index in range(count):
             start(paths[index::count])

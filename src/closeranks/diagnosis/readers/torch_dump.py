@@ -145,10 +145,10 @@ class _Dump:
             if self.signatures[index].is_p2p and index not in self.closers
         }
         sizes = Counter(loose.values())
-        batching = {group for (group, _), size in sizes.items() if size > 1}
-        for index, (group, _) in loose.items():
+        last_batch = {group: seq for (group, seq), size in sizes.items() if size > 1}
+        for index, (group, seq) in loose.items():
             enqueued, completed = self.counters.get(self.entries[index].get("pg_id", -1), (0, -1))
-            if group in batching or enqueued == completed:
+            if seq <= last_batch.get(group, -1) or seq <= completed == enqueued:
                 self.closers[index] = {"state": "completed"}
 
     def _scan(self) -> tuple[set[int], dict[int, int]]:
