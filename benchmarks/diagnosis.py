@@ -20,6 +20,7 @@ from pathlib import Path
 import psutil
 
 TP, CULPRIT, ENTRIES, RECORDED = 8, 5, 2000, 50_000
+SMALL = Path(__file__).parents[1] / "tests/diagnosis/fixtures/nccl_ring_absent.tar.gz"
 STEP = ["tp"] * 16 + ["dp"] * 3 + ["default_pg"]
 UNPICKLE = (
     "import pathlib, pickle, sys\nfor p in pathlib.Path(sys.argv[1]).iterdir(): pickle.loads(p.read_bytes())"
@@ -101,7 +102,7 @@ def write_dumps(folder, ranks):
 
 
 def measure(name, command, cores=None):
-    """Print wall time, CPU time, and the peak of the summed resident memory of the process and its children."""
+    """Print wall time, CPU time, and the peak resident memory of the process and its children together."""
     with tempfile.TemporaryFile() as output:
         start, before = time.perf_counter(), os.times()
         pin = (lambda: os.sched_setaffinity(0, cores)) if cores else None
@@ -136,12 +137,12 @@ def main():
     parser.add_argument("--torchfrtrace", help="its path; it is run on the first size only")
     parser.add_argument("--write-only", action="store_true")
     options = parser.parse_args()
-    for ranks in (16, *options.ranks):
+    for ranks in options.ranks:
         write_dumps(options.folder / str(ranks), ranks)
     if options.write_only:
         return
-    for _ in range(3):
-        diagnose("16 ranks: closeranks", options.folder / "16")
+    for _ in range(5):
+        measure("4 ranks of a real job: closeranks", [sys.executable, "-m", "closeranks", "diagnose", SMALL])
     for ranks in options.ranks:
         folder = options.folder / str(ranks)
         diagnose(f"{ranks} ranks: closeranks", folder)

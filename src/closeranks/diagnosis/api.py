@@ -8,7 +8,6 @@ from pathlib import Path
 from closeranks import recorder
 from closeranks.diagnosis.assemble import diagnose_job
 from closeranks.diagnosis.errors import InputError
-from closeranks.diagnosis.from_logs import diagnose_logs
 from closeranks.diagnosis.job import Job
 from closeranks.diagnosis.readers.collect import Evidence, Progress, collect, find_files
 from closeranks.diagnosis.readers.rings import read_recording
@@ -58,6 +57,8 @@ def diagnose_paths(paths: Iterable[str | os.PathLike[str]], *, progress: Progres
     evidence = collect(given, progress)
     history = evidence.history
     if evidence.logs and not (history and (history.succeeded or history.faults)):
+        from closeranks.diagnosis.from_logs import diagnose_logs  # Seldom needed, and start-up counts.
+
         diagnosis = diagnose_logs(evidence.logs, evidence.world_size)
     elif evidence.traces or history:
         running = history is not None and history.end is None and not history.faults

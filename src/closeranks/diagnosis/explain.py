@@ -23,12 +23,12 @@ _STATES = {
 
 NEXT_STEPS = {
     "absent": "Look at what {who} did after the last call: a data loader, a lock, a file system, or a "
-    "branch or loop that the others did not take. `py-spy dump` shows where a live process is.",
-    "dead": "Read the end of the log of {who}, and its host's `dmesg` (out of memory, a GPU's Xid error).",
+    "branch or loop that the others did not take. py-spy shows where a live process is.",
+    "dead": "Read the end of the log of {who}, and its host's dmesg (out of memory, a GPU's Xid error).",
     "mismatch": "Every member of a group must make the same calls in the same order. Look before that "
     "line for a branch, a batch count, a shape or a type that depends on the rank or its data.",
     "deadlock": "Make all ranks use their groups, sends and receives in the same order.",
-    "stalled": "Check the network and the devices of these ranks (`NCCL_DEBUG=INFO`, `dmesg`).",
+    "stalled": "Check the network and the devices of these ranks (NCCL_DEBUG=INFO, dmesg).",
 }
 _DOUBTS = {
     Reason.NO_OPERATIONS: (
@@ -50,7 +50,7 @@ _DOUBTS = {
     ),
     Reason.HIDDEN_TRANSFERS: (
         "This recorder leaves out sends and receives, so some of {who} may be waiting in one.",
-        "Take the Python stacks of {who} with `py-spy dump`, or run under `closeranks run`.",
+        "Take the Python stacks of {who} with py-spy, or run under closeranks run.",
     ),
     Reason.UNKNOWN_MEMBERS: (
         "These dumps do not list that group's members, so a member that never used it cannot be seen.",
@@ -100,7 +100,8 @@ class Explainer:
         told |= {rank for each in finding.disagreements for side in each.sides for rank in side}
         behind = self.waits.queues.keys() - told - finding.culprits
         if behind and finding.verdict not in ("healthy", "unknown"):
-            sentences.append(f"{subject(behind)} {agree(behind, 'is', 'are')} stuck behind them.")
+            who = subject(behind) if len(behind) <= 32 else f"{len(behind):,} more ranks"
+            sentences.append(f"{who} {agree(behind, 'is', 'are')} stuck behind them.")
         return sentences
 
     def next_steps(self) -> list[str]:
@@ -109,7 +110,7 @@ class Explainer:
         if finding.verdict in ("healthy", "unknown"):
             return [_DOUBTS[finding.reason][1].format(who=who)] if finding.reason in _DOUBTS else []
         if finding.reason is Reason.DEVICE_BEHIND or finding.culprits & self.waits.lagging:
-            return [f"The device of {who} seems to have stopped. Look for an error in the log and `dmesg`."]
+            return [f"The device of {who} seems to have stopped. Look for an error in the log and dmesg."]
         steps = [NEXT_STEPS[finding.verdict].format(who=who)]
         waiting = self.waits.queues.keys() - finding.culprits
         if finding.verdict == "absent" and waiting and len(finding.culprits) > len(waiting):

@@ -11,7 +11,7 @@ from closeranks.diagnosis.report import Diagnosis, Operation, Wait
 WIDTH = 1040
 _MOST_CELLS = 8192
 _NODE_WIDTH, _NODE_HEIGHT, _GAP_X, _GAP_Y = 212, 60, 56, 12
-_MOST_COLUMNS, _MOST_IN_COLUMN = 8, 6
+_MOST_COLUMNS, _MOST_IN_COLUMN = 4, 6
 _LABEL_WIDTH, _ROW_HEIGHT, _OPEN_WIDTH = 84, 20, 300
 _TIMELINE_OPS = 16
 
@@ -55,8 +55,8 @@ class Node:
     @property
     def lines(self) -> list[str]:
         lines = [name_ranks(self.ranks, most=2), self.note]
-        if len(self.ranks) > 8:
-            lines[0] = f"{len(self.ranks):,} {lines[0]}".replace("ranks", "ranks:", 1)
+        if len(lines[0]) > 26 or "more" in lines[0]:
+            lines[0] = f"{len(self.ranks):,} ranks, from {min(self.ranks)} on"
         if self.waits:
             operations = [wait.operation for wait in self.waits]
             titles, groups = (
@@ -66,7 +66,7 @@ class Node:
             count = len({operation.group_name for operation in operations})
             lines[1] = f"in {titles.pop() if len(titles) == 1 else ', '.join(names)}"
             kind = groups.pop() if len(groups) == 1 else ""
-            lines.append(f"on {kind}" if count == 1 else f"on {count} groups {kind.removeprefix('group ')}")
+            lines.append(f"on {kind}" if count == 1 else f"on {count} {kind.removeprefix('group ')} groups")
         return [line if len(line) <= 31 else line[:30] + "…" for line in lines]
 
 
@@ -151,15 +151,18 @@ def _arrange(columns: list[list[Node]]) -> Graph:
     edges = []
     for node in nodes:
         awaited = {rank for wait in node.waits for rank in wait.waiting_for}
-        edges += [_edge(node, other) for other in nodes if other is not node and awaited & other.ranks]
-    return Graph(nodes, edges, len(columns) * (_NODE_WIDTH + _GAP_X), height)
+        targets = [other for other in nodes if other is not node and awaited & other.ranks]
+        # A wait for nearly everybody would hide the rest, so only the arrows towards the cause are drawn.
+        edges += [_edge(node, other) for other in [t for t in targets if t.x < node.x] or targets]
+    return Graph(nodes, edges, max(WIDTH, len(columns) * (_NODE_WIDTH + _GAP_X) - _GAP_X + 4), height)
 
 
 def _edge(source: Node, target: Node) -> str:
     middle = _NODE_HEIGHT // 2
     if source.x == target.x:  # Round the right-hand side.
         x, y1, y2 = source.x + _NODE_WIDTH, source.y + middle + 8, target.y + middle - 8
-        return f"M{x} {y1} C{x + 46} {y1} {x + 46} {y2} {x} {y2}"
+        turn = x + 24 + abs(y2 - y1) // 4
+        return f"M{x} {y1} C{turn} {y1} {turn} {y2} {x} {y2}"
     leftwards = target.x < source.x
     x1, x2 = (source.x, target.x + _NODE_WIDTH) if leftwards else (source.x + _NODE_WIDTH, target.x)
     y1, y2 = (node.y + middle + (0 if leftwards else 14) for node in (source, target))

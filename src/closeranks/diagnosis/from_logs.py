@@ -18,7 +18,7 @@ from closeranks.recorder import Ending
 
 _GET_DUMPS = (
     "For a sure answer, run again with TORCH_FR_BUFFER_SIZE=2000 and TORCH_NCCL_DUMP_ON_TIMEOUT=1, "
-    "or under `closeranks run`, and diagnose the dumps."
+    "or under closeranks run, and diagnose the dumps."
 )
 # The watchdog aborts a rank that timed out, and a launcher terminates the rest. These are not their doing.
 _STRUCK = (-signal.SIGKILL, -signal.SIGSEGV, -signal.SIGBUS, -signal.SIGILL, -signal.SIGFPE)
@@ -182,7 +182,7 @@ def diagnose_logs(logs: Sequence[LogFacts], world_size: int = 0) -> Diagnosis:
     warnings = []
     if any(facts.repeats for facts in logs):
         warnings.append(
-            "A rank times out twice in the same operation: the log holds two runs, or ranks of several groups "
+            "A rank times out twice in one operation: the log holds two runs, or ranks of several groups "
             "without their global ranks. Each rank's first timeout was used."
         )
     return Diagnosis(

@@ -3,7 +3,7 @@
 from functools import cache
 from typing import TYPE_CHECKING
 
-from closeranks.diagnosis import figures, wording
+from closeranks.diagnosis import wording
 from closeranks.diagnosis.ranges import format_ranks, name_ranks
 from closeranks.diagnosis.report import Diagnosis
 
@@ -19,6 +19,8 @@ def _template() -> "Template":
 
 
 def render_html(diagnosis: Diagnosis) -> str:
+    from closeranks.diagnosis import figures  # Only a page needs them, and the command must start quickly.
+
     return _template().render(
         d=diagnosis,
         words=wording,

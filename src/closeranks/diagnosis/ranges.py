@@ -9,8 +9,10 @@ def format_ranks(ranks: Iterable[int], *, most: int = 8) -> str:
     """At most `most` ranges, and then a count of the rest."""
     ordered = sorted(set(ranks))
     strides = spans_of(ordered)
-    if len(strides) == 1 and strides[0][1] > 4 and strides[0][2] > 1:
-        return f"{ordered[0]}, {ordered[1]}, ..., {ordered[-1]}"
+    if 0 < len(strides) <= min(3, most) and all(count > 4 and step > 1 for _, count, step in strides):
+        return "; ".join(
+            f"{first}, {first + step}, ..., {first + (n - 1) * step}" for first, n, step in strides
+        )
     runs: list[list[int]] = []
     for rank in ordered:
         if runs and runs[-1][1] == rank - 1:

@@ -50,7 +50,8 @@ def looks_like_dump(head: bytes) -> bool:
 def decode(data: bytes) -> Any:
     if _PICKLE.match(data):
         try:
-            return _PlainUnpickler(io.BytesIO(data)).load()
+            # The unpickler reads opcode by opcode from a stream that it cannot peek into.
+            return _PlainUnpickler(io.BufferedReader(io.BytesIO(data), 1 << 17)).load()
         except (UnusableError, MemoryError):
             raise
         except Exception as error:  # A damaged pickle can raise almost anything.

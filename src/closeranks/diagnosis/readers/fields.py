@@ -1,11 +1,12 @@
 """Checks and converts the fields of a PyTorch dump."""
 
-import marshal
 import re
 from collections.abc import Iterator
 from functools import lru_cache
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any
+
+import msgspec
 
 from closeranks.diagnosis.calls import Call, Shapes, fingerprint
 from closeranks.diagnosis.errors import UnusableError
@@ -22,7 +23,7 @@ _CALL_KEYS = ("profiling_name", "input_sizes", "output_sizes", "input_dtypes", "
 _NOT_USERS = re.compile(r"(^|[/\\])(torch|closeranks)[/\\].*\.py$|python3[.\d]*t?/(?!\w+-packages)|^<")
 
 
-class Signature(NamedTuple):
+class Signature(msgspec.Struct, frozen=True):
     """What one distinct combination of name, sizes and types means."""
 
     call: Call
@@ -64,7 +65,7 @@ def _shapes(sizes: Any) -> Shapes:
 
 class _Signatures(dict[bytes, Signature]):
     def __missing__(self, key: bytes) -> Signature:
-        name, inputs, outputs, input_types, output_types = marshal.loads(key)  # Our own bytes.
+        name, inputs, outputs, input_types, output_types = msgspec.msgpack.decode(key)
         match = _NAME.match(text(name))
         assert match, "every part of the pattern is optional"
         library, op, peer = match.groups()
@@ -80,16 +81,17 @@ class _Signatures(dict[bytes, Signature]):
 
 
 _signatures = _Signatures()
+_encode = msgspec.msgpack.Encoder().encode
 
 
 def signatures(entries: list[Entry]) -> list[Signature]:
     """One for each entry. Entries repeat, so each is turned into a key in C and looked up."""
     calls: Iterator[tuple[Any, ...]] = map(itemgetter(*_CALL_KEYS), entries)
     try:
-        return list(map(_signatures.__getitem__, map(marshal.dumps, calls)))
+        return list(map(_signatures.__getitem__, map(_encode, calls)))
     except KeyError:  # Early formats have no types.
         calls = ((entry["profiling_name"], *map(entry.get, _CALL_KEYS[1:])) for entry in entries)
-        return list(map(_signatures.__getitem__, map(marshal.dumps, calls)))
+        return list(map(_signatures.__getitem__, map(_encode, calls)))
 
 
 @lru_cache(maxsize=4096)

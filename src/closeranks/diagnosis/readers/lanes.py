@@ -2,6 +2,7 @@
 
 from array import array
 from dataclasses import dataclass, field
+from itertools import repeat
 
 from closeranks.diagnosis.model import Lane
 
@@ -19,5 +20,5 @@ class LaneBuilder:
         if self.prints:
             issued = self.lane.issued = max(self.prints)
             first = max(min(self.prints), issued + 1 - min(2 * len(self.prints), _LONGEST_HISTORY))
-            self.lane.prints = array("I", [self.prints.get(n, 0) for n in range(first, issued + 1)]).tobytes()
+            self.lane.prints = array("I", map(self.prints.get, range(first, issued + 1), repeat(0))).tobytes()
         return self.lane

@@ -1,6 +1,7 @@
 """Reads one dump of PyTorch's flight recorder, format 2.x."""
 
 from collections import Counter
+from itertools import count
 from typing import Any
 
 from closeranks.diagnosis.calls import Call, fingerprint
@@ -79,10 +80,10 @@ class _Dump:
         return first == 0 and last == len(self.entries) - 1
 
     def trace(self) -> Trace:
-        distinct = {id(signature): signature for signature in self.signatures}.values()
+        distinct = self._distinct()
         if any(signature.call.name.endswith("coalesced") for signature in distinct):
             self._join_batches()
-            distinct = {id(signature): signature for signature in self.signatures}.values()
+            distinct = self._distinct()
         if not self.whole and any(signature.is_p2p for signature in distinct):
             self._close_orphans()
         kept, numbers = self._scan()
@@ -100,6 +101,9 @@ class _Dump:
             first_ns=integer(self.entries[0].get("time_created_ns") or 0) if self.entries else 0,
             library=f"{library} {text(version)}".strip() if library else "",
         )
+
+    def _distinct(self) -> list[Signature]:
+        return list(dict(zip(map(id, self.signatures), self.signatures, strict=True)).values())
 
     @staticmethod
     def _hides_p2p(entry: Entry) -> bool:
@@ -159,20 +163,18 @@ class _Dump:
         latest: dict[str, int] = {}
         numbers: dict[int, int] = {}
         channels: Counter[tuple[str, str, int | None]] = Counter()
-        for index, (entry, (call, print_, is_p2p, peer, _)) in enumerate(
-            zip(self.entries, self.signatures, strict=True)
-        ):
+        for index, entry, signature in zip(count(), self.entries, self.signatures):
             if dropped and index in dropped:
                 continue
             name = entry["process_group"][0]
             builder = lanes.get(name) or self._add_lane(entry)
-            if is_p2p:
-                channels[name, call.name, peer] += 1
-                numbers[index] = channels[name, call.name, peer]
+            if signature.is_p2p:
+                channel = (name, signature.call.name, signature.peer)
+                numbers[index] = channels[channel] = channels[channel] + 1
                 last[name, True] = index
                 entry = closers.get(index, entry)
             else:
-                builder.prints[entry["collective_seq_id"]] = print_
+                builder.prints[entry["collective_seq_id"]] = signature.fingerprint
                 latest[name] = index
             if entry["state"] != "completed" and not entry.get("retired"):
                 unfinished.append(index)
@@ -197,11 +199,11 @@ class _Dump:
         for name, builder in self.lanes.items():
             if self.whole and name not in uncountable:
                 builder.lane.sent, builder.lane.received = {}, {}
-        for (name, direction, peer), count in channels.items():
+        for (name, direction, peer), total in channels.items():
             lane = self.lanes[name].lane
             counts = lane.sent if direction == "send" else lane.received
             if counts is not None and peer is not None:
-                counts[peer] = count
+                counts[peer] = total
 
     def _op(self, index: int, number: int) -> Op:
         entry, signature = self.entries[index], self.signatures[index]
