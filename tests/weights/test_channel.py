@@ -10,11 +10,12 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from closeranks.groups import Groups
 from closeranks.weights import Publisher, PublisherLost, Subscriber, Superseded, fence
 from closeranks.weights.catalog import catalog
 from closeranks.weights.channel import Channel
 from closeranks.weights.documents import Manifest, Offers, decode
-from tests.transport.processes import Child
+from tests.transport.processes import Child, until
 from tests.weights.states import uniform, value_of
 
 FIXTURE = Path(__file__).parent / "format-1"
@@ -112,6 +113,22 @@ def test_bad_channels_are_named(channel, tmp_path):
             assert publisher.publish({}) == subscriber.update({}, timeout=10)
 
 
+def test_ranks_of_different_runs_are_never_combined(channel, caplog):
+    def seat(rank):
+        return Groups(world=dist.ProcessGroup(rank, 2))
+
+    with (
+        Publisher(channel, groups=seat(0), run="new") as first,
+        Publisher(channel, groups=seat(1), run="old") as second,
+        Subscriber(channel, peer_timeout=1) as subscriber,
+    ):
+        for publisher in (first, second):
+            publisher.publish(uniform(0), version=0)
+        until(lambda: subscriber.update(uniform(-1), timeout=0.1) is not None or caplog.messages)
+        assert subscriber.version is None
+    assert "rank 0 is one of 2 in run 'new', but rank 1 is one of 2 in run 'old'" in caplog.messages[0]
+
+
 def host_store(pipe):
     store = loopback_store()
     pipe.send(store.port)
@@ -133,7 +150,7 @@ def test_a_frozen_store_stops_no_publisher_and_is_named_by_subscribers():
 
 def test_format_1_is_read():
     channel = Channel(FIXTURE / "channel", timeout=10)
-    (record,) = channel.records(timeout=10)
+    (record,), _ = channel.records(timeout=10)
     channel.close()
     assert (record.run, record.ranks, record.address.port, record.closed) == ("a", 1, 40123, True)
     (offer,) = decode((FIXTURE / "offers.json").read_bytes(), Offers, "it").offers

@@ -152,27 +152,34 @@ class Channel:
         self._call(lambda: self._place.write(record.rank, serial, data, secret=secret), timeout)
 
     def is_superseded(self, record: Record, serial: int, timeout: float) -> bool:
-        newest, current = self._call(lambda: self._newest(record.rank), timeout)
-        return newest > serial or (current is not None and current.address != record.address)
+        newest, data = self._call(lambda: self._place.newest(record.rank), timeout)
+        # Numbers start again in a channel that was emptied, so an equal one may be another's.
+        return newest > serial or (bool(data) and record.address.peer_id.encode() not in data)
 
-    def records(self, timeout: float) -> list[Record]:
-        """The current publisher of each rank; nothing until all ranks of one run have come."""
+    def records(self, timeout: float) -> tuple[list[Record], str | None]:
+        """The current publisher of each rank. If only some have come: none, and what is lacking."""
         return self._call(self._records, timeout)
 
-    def _newest(self, rank: int) -> tuple[int, Record | None]:
-        serial, data = self._place.newest(rank)
-        return serial, decode(data, Record, f"the record of rank {rank} in {self}") if data else None
-
-    def _records(self) -> list[Record]:
-        records: list[Record] = []
-        while not records or len(records) < records[0].ranks:
-            _, record = self._newest(len(records))
-            if record is None or (
-                records and (record.run, record.ranks) != (records[0].run, records[0].ranks)
-            ):
-                return []
+    def _records(self) -> tuple[list[Record], str | None]:
+        first = self._record(0)
+        if first is None:
+            return [], None
+        records = [first]
+        for rank in range(1, first.ranks):
+            record = self._record(rank)
+            if record is None:
+                return [], f"rank {rank} of {first.ranks} has no publisher"
+            if (record.run, record.ranks) != (first.run, first.ranks):
+                return [], (
+                    f"rank 0 is one of {first.ranks} in run {first.run!r}, "
+                    f"but rank {rank} is one of {record.ranks} in run {record.run!r}"
+                )
             records.append(record)
-        return records
+        return records, None
+
+    def _record(self, rank: int) -> Record | None:
+        _, data = self._place.newest(rank)
+        return decode(data, Record, f"the record of rank {rank} in {self}") if data else None
 
     def _call(self, function: Callable[[], T], timeout: float) -> T:
         future: Future[T] = Future()

@@ -138,7 +138,7 @@ class Publisher:
             if self._closed:
                 return
             self._closed = True
-            with self._resources, suppress(PublisherLost, OSError, ValueError):
+            with self._resources, suppress(PublisherLost, OSError):
                 if self._claim is not None and not self._superseded:
                     record, serial = self._claim
                     if not self._channel.is_superseded(record, serial, 1.0):

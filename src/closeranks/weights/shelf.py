@@ -1,11 +1,13 @@
 """The versions that a publisher has on offer, and the memory that it reuses for them."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 import msgspec
+import torch
 
 from closeranks.transport import Endpoint, Region, SharedMemory
-from closeranks.transport.cuda import DeviceMemory
+from closeranks.transport.cuda import CudaError, DeviceMemory
 from closeranks.transport.memory import FlatMemory, HostMemory
 
 from .documents import Offer, Offers
@@ -16,11 +18,24 @@ from .snapshot import SnapshotLayout
 def allocate(nbytes: int, device: int | None, lock_for: int | None, *, shared: bool = True) -> FlatMemory:
     """Memory on ``device``, or else on the host, page-locked if a CUDA device will copy it."""
     if device is not None:
-        return DeviceMemory(nbytes, device)
+        return _device_memory(nbytes, device)
     memory = SharedMemory(nbytes, populate=True) if shared else HostMemory(nbytes)
     if lock_for is not None:
         memory.page_lock(lock_for)
     return memory
+
+
+def _device_memory(nbytes: int, device: int) -> DeviceMemory:
+    with suppress(CudaError):
+        return DeviceMemory(nbytes, device)
+    torch.cuda.empty_cache()  # the free memory may all be in torch's cache
+    try:
+        return DeviceMemory(nbytes, device)
+    except CudaError as error:
+        raise CudaError(
+            f"cannot get {nbytes / 1e9:.2f} GB on cuda:{device} for a version of the weights ({error}). "
+            'To use host memory, give the publisher device="cpu", or the subscriber staging="cpu".'
+        ) from None
 
 
 @dataclass(eq=False)

@@ -93,6 +93,7 @@ class Sources:
         self._lock = threading.Lock()
         self._interrupted = threading.Event()
         self._ever_reached = False
+        self._lacking_since: float | None = None
         self._manifests: dict[str, Manifest] = {}
         self._catalog: tuple[list[str], dict[str, Published]] | None = None
         self.ranks: list[Source] = []
@@ -164,7 +165,14 @@ class Sources:
         return Version(self.ranks[0].record.run, max(common)) if common else None
 
     def _follow_channel(self, limits: Limits) -> None:
-        records = self._channel.records(limits.patience_left)
+        records, lack = self._channel.records(limits.patience_left)
+        if lack is None:
+            self._lacking_since = None
+        elif self._lacking_since is None:
+            self._lacking_since = time.monotonic()
+        elif time.monotonic() - self._lacking_since >= self._peer_timeout:
+            log.warning("still waiting for weights: in %s, %s", self._channel, lack)
+            self._lacking_since = math.inf
         if any(record.closed for record in records):
             records = []
         with self._lock:
