@@ -13,15 +13,15 @@ from closeranks.recorder import Recorder
 ROUNDS, OPERATIONS = 25, 4000
 
 
-def inside_torch(depth):
+def inside_torch():
     """A function that calls `then` under `depth` frames which count as torch's."""
     scope = {"__name__": "torch.layers"}
     source = "def call(then, depth):\n    return call(then, depth - 1) if depth > 1 else then()"
     exec(compile(source, "torch/layers.py", "exec"), scope)
-    return lambda then: scope["call"](then, depth)
+    return scope["call"]
 
 
-def microseconds(depth, inputs, outputs):
+def microseconds(depths, inputs, outputs):
     recorder = Recorder()
     scope = {
         "__name__": "closeranks.backend",
@@ -37,12 +37,12 @@ def microseconds(depth, inputs, outputs):
         "    pass"
     )
     exec(compile(source, "closeranks/backend.py", "exec"), scope)
-    call = inside_torch(depth)
+    call = inside_torch()
 
     def timed(then):
         start = time.perf_counter()
-        for _ in range(OPERATIONS):
-            call(then)  # Fresh frames each time, as in a real step.
+        for depth in depths * (OPERATIONS // len(depths)):
+            call(then, depth)  # Fresh frames each time, as in a real step.
         return (time.perf_counter() - start) / OPERATIONS * 1e6
 
     return statistics.median(timed(scope["issue"]) - timed(scope["skip"]) for _ in range(ROUNDS))
@@ -51,10 +51,10 @@ def microseconds(depth, inputs, outputs):
 def main():
     part, whole = [torch.zeros(1024, 8)], [torch.zeros(8192, 8)]
     cases = {
-        "in place, 6 frames from the user's line": (5, part, part),
-        "input and output, 6 frames": (5, part, whole),
-        "input and output, 20 frames": (19, part, whole),
-        "a list of 8 outputs, 6 frames": (5, part, part * 8),
+        "in place": ([10], part, part),
+        "an input and an output": ([10], part, whole),
+        "a list of 8 outputs": ([10], part, part * 8),
+        "in place, at another depth each time": ([9, 11], part, part),
     }
     for name, case in cases.items():
         print(f"{name:42} {microseconds(*case):5.1f} µs")

@@ -135,6 +135,19 @@ def test_a_full_table_does_not_stop_the_worker():
     assert [record.outcome for record in ring.read().records] == [Outcome.PENDING]
 
 
+def test_each_call_gets_its_own_line_at_any_depth():
+    ring, writer, group = seated()
+    scope = {"__name__": "torch.layers", "writer": writer, "group": group}
+    source = "def call(n):\n    return call(n - 1) if n else writer.begin(group, 'barrier')"
+    exec(compile(source, "torch/layers.py", "exec"), scope)
+    first = sys._getframe().f_lineno + 2
+    for depth in (0, 0, 3, 3, 0, 200, 1):
+        scope["call"](depth)
+        scope["call"](2)
+    recording = ring.read()
+    assert [recording.sites[record.site].line for record in recording.records] == [first, first + 1] * 7
+
+
 def test_threads_without_a_frame_of_the_users_get_the_main_threads_line():
     ring, writer, group = seated(capacity=4096)
     scope = {"__name__": "torch.autograd", "writer": writer, "group": group}

@@ -8,7 +8,6 @@ from types import FrameType
 
 _STDLIB = sysconfig.get_path("stdlib") + "/"
 _PACKAGES = frozenset({"torch", "closeranks"})
-_MAIN_THREAD = threading.main_thread
 _is_users: dict[str, bool] = {}
 
 
@@ -21,21 +20,28 @@ def _classify(frame: FrameType) -> bool:
     return _is_users[file]
 
 
-def _innermost(frame: FrameType | None) -> FrameType | None:
+def search(frame: FrameType | None) -> tuple[FrameType | None, int]:
+    """The innermost frame from `frame` outwards that is the user's, and how far out it is; or None and -1.
+
+    A frame is the user's unless it is in torch, closeranks or the standard library.
+    """
+    depth = 0
     while frame is not None:
         try:
             if _is_users[frame.f_code.co_filename]:
-                return frame
+                return frame, depth
         except KeyError:
             if _classify(frame):
-                return frame
+                return frame, depth
         frame = frame.f_back
-    return None
+        depth += 1
+    return None, -1
+
+
+def main_threads_frame() -> FrameType | None:
+    """Autograd's threads have no frame of the user's. They work for the main thread, so its line counts."""
+    return search(sys._current_frames().get(threading.main_thread().ident or 0))[0]
 
 
 def users_frame(start: FrameType) -> FrameType | None:
-    """The innermost frame from `start` outwards that is not in torch, closeranks or the standard library.
-
-    Autograd's threads have no such frame. They work for the main thread, whose line is then the answer.
-    """
-    return _innermost(start) or _innermost(sys._current_frames().get(_MAIN_THREAD().ident or 0))
+    return search(start)[0] or main_threads_frame()

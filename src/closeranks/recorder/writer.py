@@ -3,11 +3,11 @@
 import mmap
 import os
 import socket
-import sys
 import threading
 from collections.abc import Iterable, Sequence
+from sys import _getframe
 from time import time_ns
-from types import CodeType, FrameType
+from types import CodeType
 from typing import Any, Protocol
 from zlib import crc32
 
@@ -17,9 +17,9 @@ from closeranks.recorder import layout
 from closeranks.recorder.layout import CALL_ROOM, CALL_SEAL, DEVICE_NS, END, FINISHED_NS, RESULT_SEAL
 from closeranks.recorder.records import Group, Identity, Outcome, Site, spans_of
 from closeranks.recorder.ring import Ring
-from closeranks.recorder.sites import users_frame
+from closeranks.recorder.sites import main_threads_frame, search
 
-_TENSORS_KEPT = 4
+_TENSORS_KEPT = 3
 _SLOT_WORDS = layout.SLOT_SIZE // 8
 _CALL_OFFSET = layout.SLOT_HEAD.size
 _FINISHED, _FAILED = Outcome.FINISHED.value, Outcome.FAILED.value
@@ -40,6 +40,10 @@ class _TypeNames(dict[Any, str]):
 
 
 _type_names = _TypeNames()
+
+
+def _described(tensors: Sequence[TensorLike]) -> list[tuple[Sequence[int], str]]:
+    return [(tensor.shape, _type_names[tensor.dtype]) for tensor in tensors[:_TENSORS_KEPT]]
 
 
 def _text(value: str) -> str:
@@ -69,7 +73,8 @@ class Recorder:
         self._counts: dict[str | tuple[str, str, int | None], int] = {}
         self._sites: dict[Site, int] = {}
         # Hashing a code object is slow, so the key is its id, and the value keeps it alive.
-        self._places: dict[tuple[int, int], tuple[int, CodeType]] = {}
+        self._places: dict[tuple[int, int, int], tuple[int, CodeType]] = {}
+        self._depths: dict[str, int] = {}
         self._identity: Identity | None = None
         self.identify(rank=None, world_size=0)
 
@@ -134,20 +139,29 @@ class Recorder:
         if group < 0:
             return -1
         # This runs for every operation, so it is written for speed: few calls, no comprehension, no `with`.
-        frame = users_frame(sys._getframe(1))
-        if frame is None:
-            site = -1
+        # Walking the stack is the dearest part. So look first at the depth where this kind of call had its
+        # line last time, and believe it if that very line has been found at that depth before.
+        try:
+            depth = self._depths[op]
+            frame = _getframe(depth)
+            site = self._places[id(frame.f_code), frame.f_lasti, depth][0]
+        except (KeyError, ValueError):
+            site = self._find_site(op)
+        input_count, output_count = len(inputs), len(outputs)
+        ins: Any
+        outs: Any
+        if input_count == 1:
+            tensor = inputs[0]
+            ins = ((tensor.shape, _type_names[tensor.dtype]),)
         else:
-            place = self._places.get((id(frame.f_code), frame.f_lasti))
-            site = place[0] if place else self._add_site(frame)
-        ins, outs = [], []
-        for tensor in inputs[:_TENSORS_KEPT]:
-            ins.append((tensor.shape, _type_names[tensor.dtype]))
+            ins = _described(inputs)
         if outputs is inputs:
             outs = ins
+        elif output_count == 1:
+            tensor = outputs[0]
+            outs = ((tensor.shape, _type_names[tensor.dtype]),)
         else:
-            for tensor in outputs[:_TENSORS_KEPT]:
-                outs.append((tensor.shape, _type_names[tensor.dtype]))
+            outs = _described(outputs)
         name = self._group_names[group]
         stream = (name, op, peer) if op == "send" or op == "recv" else name
         self._lock.acquire()
@@ -157,7 +171,7 @@ class Recorder:
             self._end = index + 1
             fields = (
                 index, self._term, self._step, self._attempt, group, seq, op, ins, outs,
-                len(inputs), len(outputs), root, peer, reduction, site, time_ns(),
+                input_count, output_count, root, peer, reduction, site, time_ns(),
             )  # fmt: skip
             call = _encode(fields)
             length = len(call)
@@ -173,34 +187,47 @@ class Recorder:
             self._lock.release()
         return index
 
-    def finish(self, token: int, *, at_ns: int | None = None, device_ns: int | None = None) -> None:
+    def finish(
+        self, token: int, *, at_ns: int | None = None, device_ns: int | None = None, _outcome: int = _FINISHED
+    ) -> None:
         """Record success, at `at_ns` on the clock of `time.time_ns` (by default, now)."""
-        self._settle(token, _FINISHED, at_ns or time_ns(), -1 if device_ns is None else device_ns)
-
-    def fail(self, token: int, *, at_ns: int | None = None) -> None:
-        """Record that the operation raised or was abandoned."""
-        self._settle(token, _FAILED, at_ns or time_ns(), -1)
-
-    def _settle(self, token: int, outcome: int, at_ns: int, device_ns: int) -> None:
         # No lock: should the slot be reused meanwhile, the seal does not fit its new call.
         if token >= 0 and self._end - token <= self._capacity:
             words, word = self._words, token % self._capacity * _SLOT_WORDS
-            words[word + FINISHED_NS] = at_ns
-            words[word + DEVICE_NS] = device_ns
-            words[word + RESULT_SEAL] = (token << 2 | outcome) ^ device_ns ^ at_ns
+            words[word + FINISHED_NS] = at_ns = at_ns or time_ns()
+            words[word + DEVICE_NS] = device_ns = -1 if device_ns is None else device_ns
+            words[word + RESULT_SEAL] = (token << 2 | _outcome) ^ device_ns ^ at_ns
 
-    def _add_site(self, frame: FrameType) -> int:
+    def fail(self, token: int, *, at_ns: int | None = None) -> None:
+        """Record that the operation raised or was abandoned."""
+        self.finish(token, at_ns=at_ns, _outcome=_FAILED)
+
+    def _find_site(self, op: str) -> int:
+        """For `begin`, from whose frame depths are counted."""
+        frame, depth = search(_getframe(2))
+        if frame is None:
+            self._depths.pop(op, None)
+            frame = main_threads_frame()
+            if frame is None:
+                return -1
+        else:
+            self._depths[op] = depth = depth + 1
         code = frame.f_code
-        site = Site(_text(code.co_filename), frame.f_lineno or 0, code.co_name)
+        place = (id(code), frame.f_lasti, depth)
+        known = self._places.get(place)
+        if known is None:
+            if len(self._places) > 65536:  # Code that is compiled again and again must not pile up.
+                self._places.clear()
+            site = Site(_text(code.co_filename), frame.f_lineno or 0, code.co_name)
+            known = self._places[place] = (self._number(site), code)
+        return known[0]
+
+    def _number(self, site: Site) -> int:
         with self._lock:
             # Half of the table is kept for groups, which matter more.
             if site not in self._sites and self._append(site, limit=self._header[layout.TABLE_SIZE] // 2):
                 self._sites[site] = len(self._sites)
-            if len(self._places) > 65536:  # Code that is compiled again and again must not pile up.
-                self._places.clear()
-            number = self._sites.get(site, -1)
-            self._places[id(code), frame.f_lasti] = (number, code)
-        return number
+            return self._sites.get(site, -1)
 
     def _append(self, entry: Identity | Group | Site, limit: int | None = None) -> bool:
         data = _encode(entry)

@@ -63,8 +63,8 @@ class _Dump:
         for name, group in config.items():
             ranks = group["ranks"]
             spans = fields.members(ranks if isinstance(ranks, str) else str(list(map(integer, ranks))))
-            for first, count, step in spans:
-                self.world_size = max(self.world_size, first + 1, first + (count - 1) * step + 1)
+            for first, size, step in spans:
+                self.world_size = max(self.world_size, first + 1, first + (size - 1) * step + 1)
             if name != "":  # Gloo before torch 2.16 files one group, without a name.
                 lane = Lane(text(name), text(group.get("desc", "")), spans)
                 self.lanes[name] = LaneBuilder(len(self.lanes), lane)
