@@ -1,0 +1,148 @@
+"""Decides, together with the other members, whether a group shares memory in this term."""
+
+import logging
+import os
+import platform
+from contextlib import closing
+from dataclasses import replace
+from datetime import timedelta
+from typing import Literal
+
+import msgspec
+import torch
+from torch.distributed import PrefixStore
+
+from closeranks._compat.zero_cta import has_zero_cta
+from closeranks.backend.communicator import Blueprint, Communicator
+from closeranks.backend.symmetric import ordered
+from closeranks.backend.symmetric.cuda import CudaCommunicator
+from closeranks.backend.symmetric.host import HostCommunicator
+from closeranks.backend.symmetric.neighbours import Doorway, Neighbours
+from closeranks.backend.symmetric.pool import new_memory
+from closeranks.backend.symmetric.zero_cta import ZeroCtaCommunicator
+from closeranks.control import environment
+from closeranks.transport.addresses import this_machine
+from closeranks.transport.cuda import CudaError
+from closeranks.transport.memory import Shareable
+
+log = logging.getLogger("closeranks.symmetric")
+
+MAX_MEMBERS = 64
+_BUFFER_BYTES = {"cpu": 2 << 20, "cuda": 128 << 20}
+"""Two slots. On a host they are small enough to stay in the cache between a write and the reads."""
+_CONNECT_TIMEOUT = timedelta(minutes=2)
+
+_Path = Literal["shared", "default"]
+_first_paths: dict[tuple[str, tuple[int, ...]], _Path] = {}
+"""The path fixes the order of a sum, so a group keeps the order of its first term."""
+_said: set[str] = set()
+
+
+class _Hello(msgspec.Struct, frozen=True):
+    place: tuple[str, str, int]
+    door: tuple[str, str]
+    buffer_bytes: int
+    obstacle: str | None
+    first_path: _Path | None
+    version: Literal[1] = 1
+
+
+def _say_once(blueprint: Blueprint, news: str) -> None:
+    shown = ", ".join(map(str, blueprint.ranks[:8])) + (", ..." if blueprint.size > 8 else "")
+    line = f"closeranks: the group of ranks {shown} {news}"
+    if blueprint.rank == 0 and line not in _said:
+        _said.add(line)
+        log.warning(line)
+
+
+def zero_cta(blueprint: Blueprint) -> Communicator | None:
+    """The communicator for a group that asked for the policy, or None if it gets the default one."""
+    if has_zero_cta(blueprint.device):
+        return ZeroCtaCommunicator(blueprint)
+    _say_once(blueprint, "takes the default path: zero_cta needs NVIDIA GPUs and NCCL 2.28 or later")
+    return None
+
+
+def symmetric(blueprint: Blueprint) -> Communicator | None:
+    """The communicator for a group that asked for symmetric memory, or None if it gets the default one."""
+    if blueprint.size == 1:
+        return None
+    outcome: Neighbours | str = f"it has more than {MAX_MEMBERS} ranks"
+    first_path = None
+    if blueprint.size <= MAX_MEMBERS:
+        outcome, first_path = _meet(replace(blueprint, store=PrefixStore("symmetric", blueprint.store)))
+    if blueprint.recoverable:
+        path: _Path = "default" if isinstance(outcome, str) else "shared"
+        _first_paths[blueprint.name, blueprint.ranks] = first_path or path
+    if isinstance(outcome, Neighbours):
+        return (HostCommunicator if blueprint.device.type == "cpu" else CudaCommunicator)(blueprint, outcome)
+    if first_path == "shared":
+        _say_once(blueprint, f"has lost symmetric memory, and is slower: {outcome}")
+        return ordered.build(blueprint)
+    _say_once(blueprint, f"takes the default path, not symmetric memory: {outcome}")
+    return None
+
+
+def _meet(blueprint: Blueprint) -> tuple[Neighbours | str, _Path | None]:
+    """The neighbours, or else what stands in the way; and the group's path in its first term."""
+    # In a recoverable job all members have already met, so a long wait means that one is lost.
+    patience = min(_CONNECT_TIMEOUT, blueprint.timeout) if blueprint.recoverable else blueprint.timeout
+    nbytes = blueprint.options.buffer_bytes or _BUFFER_BYTES.get(blueprint.device.type, 0)
+    buffer = _allocate(blueprint.device, nbytes)
+    with closing(Doorway(patience.total_seconds())) as doorway:
+        ours = _Hello(
+            (os.environ.get(environment.HOST, ""), this_machine(), os.geteuid()),
+            (doorway.name, doorway.secret),
+            nbytes,
+            buffer if isinstance(buffer, str) else None,
+            _first_paths.get((blueprint.name, blueprint.ranks)),
+        )
+        texts = _exchange(blueprint, "hello", msgspec.json.encode(ours), patience)
+        hellos = [msgspec.json.decode(text, type=_Hello) for text in texts]
+        first_path = next((hello.first_path for hello in hellos if hello.first_path), None)
+        if obstacle := _obstacle(blueprint, hellos, first_path):
+            return obstacle, first_path
+        assert not isinstance(buffer, str)
+        sockets = doorway.connect(blueprint.rank, [hello.door for hello in hellos])
+    neighbours, failure = Neighbours(blueprint, sockets, buffer), ""
+    try:
+        neighbours.map_buffers()
+    except CudaError as error:
+        failure = f"rank {blueprint.ranks[blueprint.rank]} cannot map a peer's device memory ({error})"
+    failures = _exchange(blueprint, "mapped", failure.encode(), patience)
+    return next((text.decode() for text in failures if text), neighbours), first_path
+
+
+def _allocate(device: torch.device, nbytes: int) -> Shareable | str:
+    if platform.machine() != "x86_64":
+        return f"the processor is {platform.machine()}, and the signals rely on the store order of x86-64"
+    if device.type not in _BUFFER_BYTES or (device.type == "cuda" and torch.version.hip):
+        return "only host memory and the memory of NVIDIA GPUs can be shared"
+    try:
+        return new_memory(nbytes, device)
+    except (CudaError, OSError) as error:
+        return f"no shareable memory could be had ({error})"
+
+
+def _obstacle(blueprint: Blueprint, hellos: list[_Hello], first_path: _Path | None) -> str | None:
+    if len({hello.place[:2] for hello in hellos}) > 1:
+        return "it spans hosts"
+    if len({hello.place for hello in hellos}) > 1:
+        return "its ranks run as different users"
+    for rank, hello in zip(blueprint.ranks, hellos, strict=True):
+        if hello.obstacle:
+            return f"on rank {rank}, {hello.obstacle}"
+    if len(sizes := {hello.buffer_bytes for hello in hellos}) > 1:
+        raise ValueError(f"the ranks of a group must pass the same buffer_bytes, not {sorted(sizes)}")
+    return "it began on that path, and a change would alter its sums" if first_path == "default" else None
+
+
+def _exchange(blueprint: Blueprint, topic: str, ours: bytes, patience: timedelta) -> list[bytes]:
+    store, keys = blueprint.store, [f"{topic}/{member}" for member in range(blueprint.size)]
+    store.set(keys[blueprint.rank], ours)  # type: ignore[arg-type]
+    try:
+        store.wait(keys, patience)
+    except RuntimeError as error:
+        error.add_note("Every rank of the group must ask for symmetric memory, or none.")
+        raise
+    return store.multi_get(keys)

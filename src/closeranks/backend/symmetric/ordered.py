@@ -1,0 +1,102 @@
+"""The default path with the sums of the symmetric one.
+
+A recovery can move a seat to another host. Gloo and NCCL add in another order, which would change the last
+bits of every sum from then on. So each rank fetches all its terms by an all-to-all, and adds them itself.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from closeranks.backend.communicator import Blueprint, Communicator
+from closeranks.backend.device import DeviceCommunicator
+from closeranks.backend.gloo import GlooCommunicator
+from closeranks.backend.operations import Kind, Operation
+from closeranks.backend.reductions import reduce_rows
+from closeranks.backend.symmetric import calls
+from closeranks.backend.tensors import bytes_of
+from closeranks.backend.work import Work
+
+
+def build(blueprint: Blueprint) -> Communicator:
+    return _OnHost(blueprint) if blueprint.device.type == "cpu" else _OnDevice(blueprint)
+
+
+def _is_ordered(op: Operation) -> bool:
+    return op.reduction is not None and calls.examine(op).is_served
+
+
+def _rewritten(op: Operation, size: int) -> tuple[Operation, Callable[[], None]]:
+    """An all-to-all on private tensors, and what turns its result into the outputs of `op`."""
+    call = calls.examine(op)
+    sources = [bytes_of(calls.source_of(tensor, op, call)) for tensor in op.inputs]
+    tables: list[Tensor]
+    if op.kind is Kind.ALL_REDUCE:
+        tables = [source.expand(size, -1) for source in sources]
+    elif op.kind is Kind.REDUCE_SCATTER:
+        tables = [torch.stack(sources)]
+    else:
+        tables = [source.view(size, len(source) // size) for source in sources]
+    sent = torch.cat(tables, dim=1)
+    received = torch.empty_like(sent)
+
+    def deliver() -> None:
+        columns = received.split([output.nbytes for output in op.outputs], dim=1)
+        with torch.inference_mode():
+            for output, column in zip(op.outputs, columns, strict=True):
+                if output.numel():
+                    rows = column.clone(memory_format=torch.contiguous_format).view(output.dtype)
+                    output.copy_(reduce_rows(rows, calls.reduction_of(op, call)).view(output.shape))
+
+    return Operation(Kind.ALL_TO_ALL_SINGLE, [sent], [received], timeout=op.timeout), deliver
+
+
+class _Relay:
+    """Owns the all-to-all's work, and ends the caller's with it."""
+
+    def __init__(self, work: Work, deliver: Callable[[], None]) -> None:
+        self._work, self._deliver = work, deliver
+
+    def settled(self, work: Work, device_ns: int | None) -> None:
+        self._work.complete(self._deliver)
+
+    def trouble(self, work: Work, error: Exception) -> None:
+        self._work.report(error)
+
+
+class _OnHost(GlooCommunicator):
+    def __init__(self, blueprint: Blueprint) -> None:
+        super().__init__(blueprint)
+        self._members = blueprint.size
+
+    def issue(self, operation: Operation, work: Work) -> None:
+        if _is_ordered(operation):
+            operation, deliver = _rewritten(operation, self._members)
+            work = Work(operation, _Relay(work, deliver), lenient=False, verified=False)
+        super().issue(operation, work)
+
+
+class _OnDevice(DeviceCommunicator):
+    def __init__(self, blueprint: Blueprint) -> None:
+        super().__init__(blueprint)
+        self._members = blueprint.size
+
+    def issue(self, operation: Operation, work: Work) -> None:
+        library = self._library
+        if library is None or operation.on_cpu or not _is_ordered(operation) or library.is_capturing():
+            super().issue(operation, work)
+            return
+        self._check_devices(operation)
+        try:
+            self._queue.run(operation, work, partial(self._reduce, library, operation))
+        except dist.DistError as error:
+            work.report(error)
+
+    def _reduce(self, library: Any, operation: Operation) -> None:
+        exchange, deliver = _rewritten(operation, self._members)
+        library.launch(exchange)
+        deliver()

@@ -1,0 +1,98 @@
+"""The algorithm's medium on a CUDA stream."""
+
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from closeranks.backend.reductions import reduce_rows
+from closeranks.backend.symmetric.board import MASK, POSTED
+from closeranks.backend.symmetric.neighbours import Neighbours
+from closeranks.transport import cuda
+from closeranks.transport.memory import SharedMemory
+
+
+def _map_for_device(memory: SharedMemory, device: int) -> int:
+    flags = cuda.driver().CU_MEMHOSTREGISTER_PORTABLE | cuda.driver().CU_MEMHOSTREGISTER_DEVICEMAP
+    with cuda.on_device(device):
+        cuda.call("cuMemHostRegister", memory.address, memory.nbytes, flags)
+        return int(cuda.call("cuMemHostGetDevicePointer", memory.address, 0))
+
+
+def _unmap(pid: int, memory: SharedMemory, device: int) -> None:
+    if pid == os.getpid():
+        with suppress(cuda.CudaError):  # After a device error, the context has nothing left to undo.
+            cuda.page_unlock(memory.address, device)
+
+
+class Stream:
+    """Queues each call on the stream that was current in `run`. Keep it until the device is done."""
+
+    def __init__(self, neighbours: Neighbours, rank: int, device: torch.device) -> None:
+        self.round = 0
+        self._neighbours, self._device = neighbours, device
+        board = neighbours.board
+        base = _map_for_device(board.memory, device.index)
+        weakref.finalize(self, _unmap, os.getpid(), board.memory, device.index).atexit = False
+        self._theirs = [base + board.offset_of(member, POSTED) for member in range(len(neighbours.buffers))]
+        self._ours = self._theirs.pop(rank)
+        self._handle = 0
+        self._end = torch.cuda.Event()
+        self._is_released = False
+
+    def run(self, perform: Callable[[], None]) -> None:
+        """Queue one operation. The caller orders it after the one before."""
+        if self._is_released:
+            raise RuntimeError("the group was abandoned")
+        stream = torch.cuda.current_stream(self._device)
+        self._handle = stream.cuda_stream
+        with cuda.on_device(self._device.index):
+            try:
+                perform()
+            finally:
+                self._end.record(stream)
+
+    def meet(self) -> None:
+        self.round += 1
+        cuda.write_value(self._ours, self.round & MASK, self._handle)
+        for address in self._theirs:
+            cuda.wait_value(address, self.round & MASK, self._handle)
+
+    part = meet
+
+    def copy(self, target: int, source: int, nbytes: int) -> None:
+        if nbytes:
+            cuda.copy_async(target, source, nbytes, self._handle)
+
+    def combine(
+        self, target: int, sources: Sequence[int], nbytes: int, dtype: torch.dtype, reduction: Any
+    ) -> None:
+        """Copies fetch the terms, so the kernels that add them never stall on another device's memory."""
+        if not nbytes:
+            return
+        rows = torch.empty((len(sources), nbytes // dtype.itemsize), dtype=dtype, device=self._device)
+        for index, source in enumerate(sources):
+            self.copy(rows.data_ptr() + index * nbytes, source, nbytes)
+        total = reduce_rows(rows, reduction).to(dtype)
+        self.copy(target, total.data_ptr(), nbytes)
+
+    def release(self, issuing: threading.Lock) -> None:
+        """End this stream's waits, and return when the device is done with the group's memory.
+
+        `issuing` is held around `run`. A peer's device that is still going writes its own counter back, so
+        the counters are forced again and again, and once more for the peers when this device has stopped.
+        """
+        self._is_released = True
+        board = self._neighbours.board
+        board.spoil(self.round)
+        with suppress(RuntimeError):  # After a device error, nothing runs there any more.
+            torch.cuda.set_device(self._device)
+            while issuing.locked() or not self._end.query():
+                time.sleep(0.0002)
+                board.spoil(self.round)
+        board.spoil(self.round)

@@ -1,0 +1,100 @@
+"""NCCL with its zero-CTA policy, under which an all-gather runs on the copy engines."""
+
+from dataclasses import replace
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from closeranks._compat.device_libraries import DeviceLibrary
+from closeranks._compat.profiling import labelled
+from closeranks._compat.zero_cta import Window, zero_cta_options
+from closeranks.backend.communicator import Blueprint
+from closeranks.backend.device import DeviceCommunicator
+from closeranks.backend.network import current_network
+from closeranks.backend.operations import Kind, Operation
+from closeranks.backend.tensors import bytes_of, fill
+from closeranks.backend.work import Work
+
+_WINDOW_BYTES = 128 << 20
+_ALIGNMENT = 16
+
+
+class ZeroCtaCommunicator(DeviceCommunicator):
+    """The policy applies only to memory that is registered with the communicator, at the same offset on all
+    ranks. The caller's tensors outlive a communicator, so all-gathers pass through a window of its own.
+    """
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        options = replace(blueprint.options, library=zero_cta_options(blueprint.options.library))
+        self._window: Window | None = None
+        super().__init__(replace(blueprint, options=options))
+        self.library += "+zero_cta"
+        self._rank, self._members = blueprint.rank, blueprint.size
+        # If a peer is lost now, nobody else knows of this communicator, and its kernel would spin for ever.
+        network = current_network()
+        withdraw = network.when_fenced(self.abandon) if network is not None else None
+        try:
+            self._warm_up(blueprint.options.buffer_bytes or _WINDOW_BYTES)
+        except BaseException:
+            self.abandon()
+            raise
+        finally:
+            if withdraw is not None:
+                withdraw()
+
+    def _warm_up(self, nbytes: int) -> None:
+        """NCCL wants a collective before a window is registered, and sets the copy engines up lazily."""
+        if (library := self._library) is None:
+            return
+        with torch.cuda.stream(torch.cuda.Stream(self._device)):
+            ours = torch.zeros(_ALIGNMENT, dtype=torch.uint8, device=self._device)
+            everyone = ours.repeat(self._members)
+            library.launch(Operation(Kind.ALL_GATHER_SINGLE, [ours], [everyone]))
+            torch.cuda.current_stream().synchronize()
+            self._window = window = Window(library, nbytes, self._device)
+            self._gather(library, window.data, everyone, ours)
+            torch.cuda.current_stream().synchronize()
+
+    def issue(self, operation: Operation, work: Work) -> None:
+        library, window = self._library, self._window
+        is_gather = operation.kind is Kind.ALL_GATHER_SINGLE and not operation.on_cpu
+        if not is_gather or library is None or window is None or library.is_capturing():
+            super().issue(operation, work)
+            return
+        self._check_devices(operation)
+        try:
+            with labelled(operation.kind):
+                self._queue.run(operation, work, partial(self._gather_each, library, window.data, operation))
+        except dist.DistError as error:
+            work.report(error)
+
+    def _gather_each(self, library: DeviceLibrary, window: Tensor, operation: Operation) -> None:
+        for output, source in zip(operation.outputs, operation.inputs, strict=True):
+            with torch.inference_mode():
+                data = bytes_of(output)
+                self._gather(library, window, data, bytes_of(source))
+                if data.data_ptr() != output.data_ptr():
+                    fill(output, data)
+
+    def _gather(self, library: DeviceLibrary, window: Tensor, output: Tensor, source: Tensor) -> None:
+        """Each copy is of one run of bytes, since torch would make a kernel of a strided one."""
+        step = len(window) // self._members // _ALIGNMENT * _ALIGNMENT
+        targets = output.view(self._members, len(source))
+        for start in range(0, len(source), step):
+            chunk = source[start : start + step]
+            stride = -(-len(chunk) // _ALIGNMENT) * _ALIGNMENT
+            rows = window[: stride * self._members].view(self._members, stride)
+            rows[self._rank, : len(chunk)].copy_(chunk)
+            library.launch(Operation(Kind.ALL_GATHER_SINGLE, [rows[self._rank]], [rows.view(-1)]))
+            for target, row in zip(targets, rows, strict=True):
+                target[start : start + step].copy_(row[: len(chunk)])
+
+    def _abort(self) -> None:
+        super()._abort()
+        self._window = None
+
+    def close(self) -> None:
+        super().close()
+        self._window = None
