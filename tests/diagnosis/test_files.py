@@ -34,6 +34,7 @@ def dumps():
         "trace_{rank}_20261225.pkl",
         "trace-{rank:05}-pid{pid}",
         "job77/host{host}/_dump_{rank}",
+        "node{host}/.cache/torch/comm_lib_trace_rank_{rank}",
         "rank{rank}/trace_v2.pkl",
         "10.0.0.{host}/local_rank{local}_{rank}",
         "{rank}",

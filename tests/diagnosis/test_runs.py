@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import socket
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -11,8 +12,18 @@ import pytest
 from closeranks.diagnosis import InputError, diagnose_paths, diagnose_recordings, render_html, render_text
 from closeranks.recorder import COMMIT, Ending, Recorder, Ring
 from tests.diagnosis.helpers import outcome
+from tests.diagnosis.simulate import stuck_job, write
 
 GRADIENT = [SimpleNamespace(shape=(64,), dtype="float32")]
+
+STACKS = """Thread 0x02 (most recent call first):
+  File "logger.py", line 5 in flush
+
+Current thread 0x01 (most recent call first):
+  File "/usr/lib/python3.11/threading.py", line 320 in wait
+  File "/env/lib/python3.11/site-packages/torch/utils/data/dataloader.py", line 7 in __next__
+  File "train.py", line 9 in load
+"""
 
 
 class Worker:
@@ -97,19 +108,22 @@ def test_a_live_wait_is_healthy_until_patience_runs_out():
     team[0].begin()
     team[2].begin()
     recordings = tails(team)
-    recordings[1].stacks = 'File "train.py", line 9 in load\n'
+    recordings[1].stacks = STACKS
     assert diagnose_recordings(recordings, patience=3600).verdict == "healthy"
     diagnosis = diagnose_recordings(recordings)
     assert outcome(diagnosis) == ("absent", [1])
-    assert "line 9 in load" in render_text(diagnosis, short=True)
+    assert "Rank 1 was found at train.py:9 in load." in diagnosis.summary
+    text = render_text(diagnosis, short=True)
+    assert "line 320 in wait" in text and "logger.py" not in text
 
 
-def test_a_rank_that_gave_up_waiting_is_not_the_culprit():
+@pytest.mark.parametrize(("waited", "expected"), [(30, ("absent", [1])), (0, ("dead", [0]))])
+def test_a_rank_that_raised_is_the_culprit_unless_it_gave_up_waiting(waited, expected):
     team = workers()
-    team[0].recorder.fail(team[0].begin())
+    team[0].recorder.fail(team[0].begin(), at_ns=time.time_ns() + waited * 10**9)
     team[2].begin()
     diagnosis = diagnose_recordings(tails(team), endings={0: Ending(1, "exception", "raised TimeoutError")})
-    assert outcome(diagnosis) == ("absent", [1])
+    assert outcome(diagnosis) == expected
 
 
 def test_rings_show_a_wrong_root_even_if_it_aborts_another_rank():
@@ -181,3 +195,18 @@ def test_two_run_folders_are_an_error(tmp_path):
         write_run(tmp_path / name)
     with pytest.raises(InputError, match="two runs"):
         diagnose_paths([tmp_path])
+
+
+@pytest.mark.parametrize(
+    ("detail", "expected"),
+    [
+        ("raised RuntimeError: [gloo/transport/tcp] Timed out waiting 4000ms", ("absent", [2])),
+        ("raised ValueError: bad batch", ("dead", [3])),
+    ],
+)
+def test_an_unmodified_scripts_exception_says_whether_it_gave_up(tmp_path, detail, expected):
+    dumps = stuck_job(recorder="old_gloo").dumps()
+    dumps[3]["entries"][-1]["retired"] = True
+    write(tmp_path, dumps, "torch/rank_{}")
+    write_run(tmp_path, fault(3, 0, "exception", detail), {"event": "job_ended", "exit_code": 1})
+    assert outcome(diagnose_paths([tmp_path])) == expected

@@ -1,5 +1,6 @@
 """From who waits for whom to the first cause. No I/O, and no clock is compared between hosts."""
 
+import re
 import signal
 from collections import Counter
 
@@ -12,6 +13,8 @@ from closeranks.recorder import Ending
 
 _DEATHS = ("signal", "exit", "exception", "frozen", "host_lost")
 """With any other cause, the launcher stopped the worker."""
+_SHORTEST_TIMEOUT_NS = 900_000_000
+_COMMUNICATION_ERROR = re.compile(r"gloo|NCCL|Dist(Backend|Network)Error|monitoredBarrier|Timed out waiting")
 
 
 def is_gone(ending: Ending | None) -> bool:
@@ -21,16 +24,17 @@ def is_gone(ending: Ending | None) -> bool:
     return ending.cause in _DEATHS if ending.cause else ending.returncode is not None
 
 
-def _has_failed(ending: Ending | None) -> bool:
+def has_failed(ending: Ending | None) -> bool:
     return ending is not None and is_gone(ending) and (bool(ending.cause) or ending.returncode != 0)
 
 
 def analyse(waits: Waits, patience: float = 0.0) -> Finding:
     """`patience` is how many seconds a rank of a running job may wait without being stuck."""
     job = waits.job
-    failed = {rank for rank, ending in job.endings.items() if _has_failed(ending)}
+    failed = {rank for rank, ending in job.endings.items() if has_failed(ending)}
     # A rank whose own call failed may only have given up on the real culprit.
-    crashed = {rank for rank in failed if not _gave_up(job, rank)}
+    ended = sum(map(is_gone, job.endings.values()))
+    crashed = {rank for rank in failed if not _gave_up(job, rank, bool(job.missing) or ended > 1)}
     disagreement = mismatch.blocking_mismatch(waits)
     if disagreement:  # Gloo aborts a process over a mismatch, so a death in that group is its effect.
         involved = {rank for each in disagreement.disagreements for rank in each.group.members}
@@ -48,14 +52,18 @@ def analyse(waits: Waits, patience: float = 0.0) -> Finding:
     return finding
 
 
-def _gave_up(job: Job, rank: int) -> bool:
+def _gave_up(job: Job, rank: int, peer_gone: bool) -> bool:
     ending, trace = job.endings[rank], job.traces.get(rank)
     aborted = ending.returncode == -signal.SIGABRT or "SIGABRT" in ending.detail
     struck = ending.cause in ("signal", "frozen", "host_lost") or (ending.returncode or 0) < 0
     if trace is None or not trace.ops or (struck and not aborted):
         return False
     if trace.taken_ns is not None:  # A ring tells a failed call from a pending one.
-        return any(op.state is State.FAILED for op in trace.ops)
+        waited = [(op.finished_ns or 0) - op.issued_ns for op in trace.ops if op.state is State.FAILED]
+        # A call fails soon only if a peer has gone. Otherwise the worker's own end is what cut it short.
+        return bool(waited) and (peer_gone or max(waited) >= _SHORTEST_TIMEOUT_NS)
+    if ending.cause == "exception" and ending.detail:
+        return bool(_COMMUNICATION_ERROR.search(ending.detail))
     last = trace.ops[-1]
     lowest = min((seq or 0 for seq in job.issued[job.group_of(rank, last)].values()), default=0)
     return any(op.is_open for op in trace.ops) or (last.state is State.RETURNED and lowest < last.seq)
@@ -90,7 +98,7 @@ def _from_waits(waits: Waits, patience: float, sure: bool) -> Finding:
 
     idle = {rank for block in waits.blocks for rank in block.awaited if rank not in waits.queues}
     current = idle - waits.stale
-    if too_few or (not current.isdisjoint(job.traces) and len(current - job.traces.keys()) > len(job.traces)):
+    if too_few:
         current &= job.traces.keys()
     if current:
         return _check_absence(waits, current | _also_idle(waits), sure)

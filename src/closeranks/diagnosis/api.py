@@ -48,10 +48,16 @@ def diagnose_recordings(
     return diagnose_job(Job(traces, world_size, {**known, **(endings or {})}), patience=patience)
 
 
-def diagnose_paths(paths: Iterable[str | os.PathLike[str]], *, progress: Progress | None = None) -> Diagnosis:
+def diagnose_paths(
+    paths: Iterable[str | os.PathLike[str]],
+    *,
+    endings: Mapping[int, Ending] | None = None,
+    progress: Progress | None = None,
+) -> Diagnosis:
     """Diagnose a run folder, PyTorch's dumps or logs. Raises `InputError` if there is nothing to go on.
 
-    Files are read in forked child processes. `progress` is called with the files read and their total.
+    `endings` adds to what the files say of how workers ended. Files are read in forked child processes, and
+    `progress` is called with the number read and their total.
     """
     given = [Path(path) for path in paths]
     evidence = collect(given, progress)
@@ -63,7 +69,7 @@ def diagnose_paths(paths: Iterable[str | os.PathLike[str]], *, progress: Progres
     elif evidence.traces or history:
         running = history is not None and history.end is None and not history.faults
         diagnosis = diagnose_job(
-            Job(evidence.traces, evidence.world_size, _endings(evidence)),
+            Job(evidence.traces, evidence.world_size, {**_endings(evidence), **(endings or {})}),
             patience=_RUNNING_PATIENCE if running else 0.0,
             succeeded=history is not None and history.succeeded,
         )

@@ -3,12 +3,13 @@
 from collections import defaultdict
 
 from closeranks.diagnosis import wording
-from closeranks.diagnosis.analysis import is_gone
+from closeranks.diagnosis.analysis import has_failed, is_gone
 from closeranks.diagnosis.finding import Finding, Reason
 from closeranks.diagnosis.job import Job
 from closeranks.diagnosis.model import Op, State
 from closeranks.diagnosis.ranges import name_ranks
 from closeranks.diagnosis.report import Operation
+from closeranks.diagnosis.stacks import current_site
 from closeranks.diagnosis.waits import Block, Waits
 from closeranks.diagnosis.wording import agree, at, call_text, subject, title
 
@@ -102,6 +103,9 @@ class Explainer:
         if behind and finding.verdict not in ("healthy", "unknown"):
             who = subject(behind) if len(behind) <= 32 else f"{len(behind):,} more ranks"
             sentences.append(f"{who} {agree(behind, 'is', 'are')} stuck behind them.")
+        victims = (rank for rank, ending in self.job.endings.items() if has_failed(ending))
+        for rank in sorted(set(victims) - finding.culprits)[:1] if finding.verdict != "healthy" else ():
+            sentences.append(f"As a result, rank {rank} {wording.ending_text(self.job.endings[rank])}.")
         return sentences
 
     def next_steps(self) -> list[str]:
@@ -165,6 +169,8 @@ class Explainer:
             if ops := job.traces[rank].ops:
                 last = describe(job, rank, ops[-1])
                 sentences.append(f"The last call of rank {rank} was {title(last)}{at(last)}.")
+            if site := current_site(job.traces[rank].stacks):
+                sentences.append(f"Rank {rank} was found at {wording.where(site)}.")
         return sentences
 
     def _during(self, rank: int) -> str:

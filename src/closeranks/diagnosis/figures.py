@@ -117,7 +117,7 @@ def wait_graph(diagnosis: Diagnosis) -> Graph | None:
             for rank in wait.ranks:
                 role = part.get(rank, "stuck")
                 nodes = columns[0 if role == "culprit" else column]
-                key = (role, index if len(waits) <= _MOST_IN_COLUMN else kind, column)
+                key: object = (role, index if len(waits) <= _MOST_IN_COLUMN else kind, column)
                 if key not in nodes and len(nodes) >= _MOST_IN_COLUMN:
                     key = (role, "rest", 0)
                 node = nodes.setdefault(key, Node(role))

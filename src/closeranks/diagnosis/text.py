@@ -3,6 +3,7 @@
 from closeranks.diagnosis import wording
 from closeranks.diagnosis.ranges import format_ranks, name_ranks
 from closeranks.diagnosis.report import Diagnosis, Operation, RankDetail
+from closeranks.diagnosis.stacks import main_thread
 from closeranks.diagnosis.terminal import safe_text
 
 _MOST_ROWS = 10
@@ -21,7 +22,7 @@ def headline(diagnosis: Diagnosis) -> str:
 def render_text(diagnosis: Diagnosis, *, short: bool = False) -> str:
     """Plain text that is safe to print, with no line break at its end.
 
-    The `short` form is the sentences and the stack of a culprit that still lives, for a launcher's log.
+    The `short` form is the sentences and the stack of the first culprit, if one was taken, for a launcher's log.
     """
     culprits = [detail for detail in diagnosis.details if detail.rank in diagnosis.culprits][:_MOST_CULPRITS]
     if short:
@@ -77,13 +78,10 @@ def _last_operations(detail: RankDetail) -> list[str]:
 
 
 def _stack(detail: RankDetail) -> list[str]:
-    lines = detail.stacks.strip("\n").expandtabs(4).splitlines()
-    if len(lines) > _STACK_LINES:  # faulthandler prints the main thread last.
-        threads = [
-            index for index, line in enumerate(lines) if line.startswith(("Thread ", "Current thread"))
-        ]
-        lines = [*lines[threads[-1] if threads else 0 :][:_STACK_LINES], "..."]
-    return [f"Python stacks of rank {detail.rank}:", *(f"  {line}" for line in lines)] if lines else []
+    lines = main_thread(detail.stacks)
+    if len(lines) > _STACK_LINES:
+        lines[_STACK_LINES:] = ["  ..."]
+    return [f"Python stack of rank {detail.rank}:", *lines] if lines else []
 
 
 def _recoveries(diagnosis: Diagnosis) -> list[str]:

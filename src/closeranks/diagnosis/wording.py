@@ -67,7 +67,8 @@ def call_text(operation: Operation) -> str:
 def ending_text(ending: Ending) -> str:
     """Such as "was killed by SIGKILL"."""
     code = ending.returncode
-    detail = ending.detail.strip().rpartition("\n")[2].rstrip(".")[:300]
+    detail = ending.detail.strip().rpartition("\n")[2].rstrip(".")
+    detail = detail if len(detail) <= 160 else f"{detail[:70]} ... {detail[-85:]}"
     known = {
         "frozen": "froze",
         "host_lost": "was lost with its host",

@@ -95,7 +95,8 @@ def _share(trace: Trace, shared: dict[Any, Any]) -> None:
 
 def collect(paths: Sequence[Path], progress: Progress | None = None) -> Evidence:
     files = find_files(paths)
-    loaded = _load(files, progress, logs=False)
+    piped = any(file.is_fifo() for file in files)  # A pipe can be read only once.
+    loaded = _load(files, progress, logs=piped)
     evidence = Evidence()
     _take_run(loaded, evidence)
     dumps = [item.trace for item in loaded if isinstance(item, items.DumpItem)]
@@ -110,7 +111,7 @@ def collect(paths: Sequence[Path], progress: Progress | None = None) -> Evidence
         if not any(trace.world_size for trace in evidence.traces.values()):
             evidence.world_size = max([evidence.world_size, *(rank + 1 for rank in lost)])
     if not any(trace.ops for trace in evidence.traces.values()):
-        if any(isinstance(item, items.Other) for item in loaded):
+        if not piped and any(isinstance(item, items.Other) for item in loaded):
             loaded = _load(files, progress, logs=True)
         logs = {item.name: item.facts for item in loaded if isinstance(item, items.LogItem)}
         evidence.logs = [facts for facts in logs.values() if facts.timeouts or facts.named or facts.exits]

@@ -11,6 +11,7 @@ import msgspec
 from closeranks.diagnosis.calls import Call, Shapes, fingerprint
 from closeranks.diagnosis.errors import UnusableError
 from closeranks.diagnosis.readers import limits
+from closeranks.diagnosis.stacks import is_users
 from closeranks.recorder import Site
 from closeranks.recorder.export import TORCH_TYPE_NAMES
 from closeranks.recorder.records import MAX_RANKS, Span, spans_of
@@ -20,7 +21,6 @@ Entry = dict[str, Any]
 _TYPE_NAMES = {torch_name: name for name, torch_name in TORCH_TYPE_NAMES.items()}
 _NAME = re.compile(r"(?:([^:\s]*):)?\s*(\S*)(?:\s+-?\d+\s*(?:->|<-)\s*(\d{1,9})\b)?")
 _CALL_KEYS = ("profiling_name", "input_sizes", "output_sizes", "input_dtypes", "output_dtypes")
-_NOT_USERS = re.compile(r"(^|[/\\])(torch|closeranks)[/\\].*\.py$|python3[.\d]*t?/(?!\w+-packages)|^<")
 
 
 class Signature(msgspec.Struct, frozen=True):
@@ -76,7 +76,9 @@ class _Signatures(dict[bytes, Signature]):
         call = Call(op, _shapes(inputs), _shapes(outputs), dtypes)
         if len(self) > 20_000:
             self.clear()
-        self[key] = Signature(call, fingerprint(call), call.is_p2p, peer and int(peer), library or "")
+        self[key] = Signature(
+            call, fingerprint(call), call.is_p2p, int(peer) if peer else None, library or ""
+        )
         return self[key]
 
 
@@ -94,14 +96,9 @@ def signatures(entries: list[Entry]) -> list[Signature]:
         return list(map(_signatures.__getitem__, map(_encode, calls)))
 
 
-@lru_cache(maxsize=4096)
-def _is_users(file: str) -> bool:
-    return file.endswith(".py") and not _NOT_USERS.search(file) if "." in file else False
-
-
 def site_of(entry: Entry) -> Site | None:
     """The innermost Python frame outside torch and the standard library."""
     for frame in entry.get("frames") or ():
-        if _is_users(frame["filename"]):
+        if is_users(frame["filename"]):
             return Site(text(frame["filename"]), integer(frame["line"]), text(frame["name"]))
     return None

@@ -97,7 +97,8 @@ class _Stream(io.RawIOBase):
 def is_ignored(name: str) -> bool:
     """Weights, hidden files (editors', half-written ones) and what macOS adds to an archive."""
     path = PurePosixPath(name)
-    return path.suffix in _WEIGHTS or path.name.startswith(".") or "__MACOSX" in path.parts
+    hidden = path.name.startswith(".") and path.name != ".cache"  # torch dumps there by default.
+    return hidden or path.suffix in _WEIGHTS or "__MACOSX" in path.parts
 
 
 def leaves(path: Path) -> Iterator[Leaf | tuple[str, Exception]]:
