@@ -18,7 +18,7 @@ from urllib.parse import urlsplit
 
 import msgspec
 import torch.distributed as dist
-from torch.distributed.distributed_c10d import Store  # type: ignore[attr-defined]
+from torch.distributed import Store, TCPStore  # type: ignore[attr-defined]
 
 from .documents import Record, decode
 from .errors import PublisherLost
@@ -113,7 +113,7 @@ def _open(name: ChannelName, timeout: float) -> _Folder | _Store:
     if url.scheme != "tcp" or not host or not port:
         raise ValueError(f"a store's address looks like 'tcp://HOST:PORT/NAME', not like {name!r}")
     wait = timedelta(seconds=timeout)
-    return _Store(lambda: dist.TCPStore(host, port, timeout=wait), url.path.strip("/") or "default")
+    return _Store(lambda: TCPStore(host, port, timeout=wait), url.path.strip("/") or "default")
 
 
 class Channel:
