@@ -33,6 +33,7 @@ def diagnose(tmp_path):
     [
         lambda line: line,
         lambda line: f"{line}\r",
+        lambda line: line.replace(" ", "\xa0"),
         lambda line: "\x1b[36m(Worker pid=77)\x1b[0m " + line.replace("Rank ", "Rank \x1b[1;31m"),
         lambda line: f"0: [default3]:{line}",
         lambda line: f"2026-12-25T06:01:02Z stderr F node7: {line}",

@@ -22,7 +22,7 @@ def headline(diagnosis: Diagnosis) -> str:
 def render_text(diagnosis: Diagnosis, *, short: bool = False) -> str:
     """Plain text that is safe to print, with no line break at its end.
 
-    The `short` form is the sentences and the stack of the first culprit, if one was taken, for a launcher's log.
+    The `short` form is the sentences and the first culprit's stack, if one was taken, for a launcher's log.
     """
     culprits = [detail for detail in diagnosis.details if detail.rank in diagnosis.culprits][:_MOST_CULPRITS]
     if short:

@@ -24,7 +24,7 @@ The agent reads it while the worker runs and after it is gone, and keeps it in t
     recording.ending = Ending(returncode=-9)        # what the agent knows, for a diagnosis
     ring.copy().save(run_dir, ending=Ending(returncode=-9), stacks=text)
 
-`Ring.copy` takes under a millisecond. `RingCopy.save` may block on a slow file system, so call it from a
+`Ring.copy` only copies the memory. `RingCopy.save` may block on a slow file system, so call it from a
 thread. `load` reads a saved ring, and `to_torch_dump` converts a recording for `torchfrtrace`.
 """
 

@@ -84,9 +84,9 @@ def _texts(leaf: Leaf) -> Iterator[str]:
     while data:
         text, _, rest = (rest + decoder.decode(data)).replace("\r", "\n").rpartition("\n")
         rest = rest[-_LONGEST_LINE:]
-        yield text
+        yield text.replace("\xa0", " ")  # As pasted from a web page.
         data = leaf.stream.read(4 * limits.MB)
-    yield rest
+    yield rest.replace("\xa0", " ")
 
 
 def read_log(leaf: Leaf) -> LogFacts:
