@@ -135,6 +135,13 @@ def test_a_wrong_clock_changes_nothing(skew_hours, tmp_path):
     assert (*outcome(diagnosis), diagnosis.warnings) == ("absent", [2], [])
 
 
+def test_a_clock_that_was_set_back_changes_nothing(tmp_path):
+    dumps = stuck_job().dumps()
+    for dump in dumps.values():
+        dump["entries"][-1]["time_created_ns"] -= 3600 * 10**9
+    assert outcome(diagnose_paths([write(tmp_path, dumps)])) == ("absent", [2])
+
+
 def test_ranks_are_shown_as_ranges():
     assert format_ranks([8, 0, 1, 2, 3]) == "0-3, 8"
     assert format_ranks(range(1, 4096, 8)) == "1, 9, ..., 4089"

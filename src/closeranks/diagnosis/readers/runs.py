@@ -90,7 +90,7 @@ def newest_run(traces: dict[int, Trace], warnings: list[str]) -> dict[int, Trace
     if not timed:
         return traces
     newest = timed[-1]
-    current = [trace for trace in timed if _last_ns(trace) >= newest.first_ns]
+    current = [trace for trace in timed if trace is newest or _last_ns(trace) >= newest.first_ns]
     furthest: dict[object, int] = {}
     finished: dict[object, int] = {}
     for trace in current:
