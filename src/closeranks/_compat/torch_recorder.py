@@ -25,9 +25,10 @@ def _dumpers() -> Iterator[tuple[Callable[[], bytes], Callable[[], bytes]]]:
 
 
 def dump(path: Path) -> None:
-    """Write the first recorder that holds anything, if one does."""
-    for as_json, as_pickle in _dumpers():
-        if json.loads(as_json()).get("entries"):
+    """Write the first recorder that holds anything. An empty one shows a rank that is alive and idle."""
+    dumpers = list(_dumpers())
+    for as_json, as_pickle in dumpers:
+        if json.loads(as_json()).get("entries") or as_pickle is dumpers[-1][1]:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(as_pickle())
             return

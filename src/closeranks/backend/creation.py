@@ -40,7 +40,7 @@ def create_group(arguments: Any, pg_options: Any) -> dist.ProcessGroup:
         name=arguments.group_id,
         device=device,
         timeout=arguments.timeout,
-        options=options,
+        options=network.default_options if pg_options is None else options,
         recoverable=network.recoverable,
     )
     return StableGroup(network.add(extras["group_desc"] or "undefined", blueprint))

@@ -88,18 +88,18 @@ class Link:
             build.make(blueprint)
             return
         if self.network.fault is None:
-            in_background(partial(self._make, build))
+            in_background(partial(self._make, build, self.network.term))
         else:
             build.abandon()
         if wait:
             build.done.wait()
 
-    def _make(self, build: _Build) -> None:
+    def _make(self, build: _Build, term: int) -> None:
         try:
             build.meet_and_make()
         except Exception as error:
             if not build.done.is_set():
-                self.network.break_down(f"group {self.description} could not be made: {error}")
+                self.network.break_down(f"group {self.description} could not be made: {error}", term)
             build.done.set()
 
     def interrupt(self) -> None:

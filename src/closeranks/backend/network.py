@@ -11,7 +11,9 @@ import threading
 import zlib
 from collections import Counter
 from collections.abc import Callable
+from concurrent.futures import Future
 from itertools import count
+from typing import TypeVar
 
 import torch
 from torch.distributed import Store
@@ -19,16 +21,20 @@ from torch.distributed import Store
 from closeranks.backend.communicator import Blueprint
 from closeranks.backend.errors import FaultError
 from closeranks.backend.link import Link
+from closeranks.backend.options import BackendOptions
 from closeranks.backend.set_up import SetUp
+from closeranks.backend.threads import in_background
 from closeranks.backend.work import Work
 from closeranks.recorder import Recorder
+
+_T = TypeVar("_T")
 
 
 class Network:
     """`on_trouble` makes it recoverable: it is told of a failure that this process was the first to see."""
 
     def __init__(
-        self, device: torch.device, recorder: Recorder, on_trouble: Callable[[str], None] | None = None
+        self, device: torch.device, recorder: Recorder, on_trouble: Callable[[int, str], None] | None = None
     ) -> None:
         self.device, self.recorder = device, recorder
         self.recoverable = on_trouble is not None
@@ -45,6 +51,8 @@ class Network:
         self.set_up: SetUp | None = None
         self.watcher: Callable[[], None] | None = None
         """Called before each operation."""
+        self.default_options = BackendOptions()
+        """For groups that are made without any."""
         self.links: dict[str, Link] = {}
         self._on_trouble = on_trouble
         self._on_fence: set[Callable[[], None]] = set()
@@ -127,13 +135,12 @@ class Network:
                 for link in self.links.values():
                     link.abandon()
 
-    def break_down(self, reason: str) -> None:
-        """End this term because of a failure that was seen here."""
-        with self._lock:
-            is_news, term = self.fault is None, self.term
+    def break_down(self, reason: str, term: int) -> None:
+        """End `term`, if it is not over yet, because of a failure that was seen here."""
+        is_news = term >= self._fenced_below
         self.fence(term + 1, reason)
         if is_news and self._on_trouble is not None:
-            self._on_trouble(reason)
+            self._on_trouble(term, reason)
 
     def when_fenced(self, callback: Callable[[], None]) -> Callable[[], None]:
         """Call `callback` when the term ends, or now if it has. Returns a function that withdraws it."""
@@ -143,6 +150,31 @@ class Network:
         if is_over:
             callback()
         return lambda: self._on_fence.discard(callback)
+
+    def interruptibly(self, call: Callable[[], _T], term: int) -> _T:
+        """Run a call that may block for good, such as one to a store, unless `term` ends first."""
+        future: Future[_T] = Future()
+        woken = threading.Event()
+
+        def run() -> None:
+            try:
+                future.set_result(call())
+            except Exception as error:
+                future.set_exception(error)
+            woken.set()
+
+        with self._lock:
+            self._on_fence.add(woken.set)
+        in_background(run)
+        while not future.done() and term >= self._fenced_below:
+            woken.wait()
+            woken.clear()
+        self._on_fence.discard(woken.set)
+        if future.done() and future.exception() is None:
+            return future.result()
+        if term >= self._fenced_below:
+            self.break_down(f"the job's store failed: {future.exception()}", term)
+        raise FaultError(f"term {term} is over")
 
     def check(self) -> None:
         if self.fault is not None:
@@ -163,7 +195,7 @@ class Network:
         with self._lock:
             fault = self.fault
             if fault is None:
-                self._pending[work] = link
+                self._pending[work], work.term = link, self.term
                 return True
         work.fail(fault)
         return False
@@ -180,7 +212,7 @@ class Network:
 
     def trouble(self, work: Work, error: Exception) -> None:
         if self.recoverable:
-            self.break_down(f"{work.kind} failed: {error}")
+            self.break_down(f"{work.kind} failed: {error}", work.term)
         work.fail(error)
 
     def _close(self) -> None:

@@ -35,6 +35,7 @@ class _Launch:
         device = stream.device
         self.deadline = deadline
         self.work: Work | None = work
+        self.check: Callable[[], None] | None = None
         self.start = torch.Event(device, enable_timing=True)
         self.end = torch.Event(device, enable_timing=True)
         self._device, self._stream = device, stream
@@ -47,7 +48,12 @@ class _Launch:
 
     def poll(self) -> None:
         work = self.work
-        if work is not None and self.end.query():
+        if work is None:
+            return
+        is_done = self.end.query()
+        if self.check is not None:  # After the query, so that it sees whatever ended the wait.
+            self.check()
+        if is_done:
             work.complete(device_ns=int(self.start.elapsed_time(self.end) * 1e6))
             self.work, self._held = None, ()
 
@@ -73,8 +79,17 @@ class StreamQueue:
         self._pending: deque[_Launch] = deque()
         self._latest: torch.Event | None = None
 
-    def run(self, operation: Operation, work: Work, launch: Callable[[], object]) -> None:
-        """Call `launch` with the stream current that the operation belongs on, after the one before it."""
+    def run(
+        self,
+        operation: Operation,
+        work: Work,
+        launch: Callable[[], object],
+        check: Callable[[], None] | None = None,
+    ) -> None:
+        """Call `launch` with the stream current that the operation belongs on, after the one before it.
+
+        `check` is called at each poll, and may fail the work.
+        """
         seconds = operation.timeout.total_seconds() if operation.timeout else self._timeout
         stream = torch.accelerator.current_stream(self._device)
         if operation.asynchronous:
@@ -83,6 +98,7 @@ class StreamQueue:
         if self._latest is not None:
             stream.wait_event(self._latest)
         entry = _Launch(work, operation, stream, time.monotonic() + seconds)
+        entry.check = check
         with on_stream(stream):
             entry.start.record(stream)
             launch()

@@ -46,6 +46,7 @@ class Work(dist.Work):
         self.kind = operation.kind
         self.outputs: Sequence[Tensor] = operation.outputs
         self.source = operation.root
+        self.term = 0
         self.tokens: Sequence[int] = ()
         self.error: Exception | None = None
         self.launch: Launch | None = None
@@ -54,14 +55,16 @@ class Work(dist.Work):
         self._owner = owner
         self._lenient = lenient and not operation.is_p2p
         self._verified = verified
-        self._lock = threading.Lock()
+        self._is_synchronous = not operation.asynchronous
+        self.lock = threading.Lock()
+        """The work cannot end while this is held, so a communicator may then touch the caller's tensors."""
         self._ended = False
         self._gate = threading.Lock()  # Held until the work ends. It is several times cheaper than an Event.
         self._gate.acquire()
         self._future: Future[Any] | None = None
 
     def complete(self, deliver: Callable[[], object] | None = None, *, device_ns: int | None = None) -> None:
-        with self._lock:
+        with self.lock:
             if self._ended:
                 return
             if deliver is not None:
@@ -76,7 +79,7 @@ class Work(dist.Work):
             self._owner.trouble(self, error)
 
     def fail(self, error: Exception) -> None:
-        with self._lock:
+        with self.lock:
             if self._ended:
                 return
             self.error = error
@@ -120,15 +123,17 @@ class Work(dist.Work):
     def wait(self, timeout: timedelta | None = None) -> bool:
         seconds = timeout.total_seconds() if timeout else -1
         blocking = self.launch is None or self._verified or seconds > 0 or in_object_collective()
-        if self.launch is not None:
-            self.launch.precede_current_stream()
         if blocking and not self.join(seconds):
             raise dist.DistBackendError(f"{self.kind} had not completed after {seconds:g} s")
+        if self.launch is not None:
+            self.launch.precede_current_stream()
         if self.error is not None and (not self._lenient or in_object_collective()):
             raise self._exception()
         if self.witness is not None:
             witness, self.witness = self.witness, None
             witness()
+        if self._is_synchronous:  # Else a host that runs ahead would keep one buffer for each queued call.
+            self.outputs = ()
         return True
 
     def get_future(self) -> Future[Any]:
@@ -136,7 +141,7 @@ class Work(dist.Work):
             self.wait()
         if self.launch is not None and self.error is None:
             return self.launch.future(list(self.outputs))
-        with self._lock:
+        with self.lock:
             future = self._future or Future()
             resolve_now = self._ended and self._future is None
             if not self._ended:

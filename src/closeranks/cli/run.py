@@ -66,7 +66,7 @@ def configure(
         int | None,
         _torchrun(
             "max-restarts",
-            "Replacements allowed; 100 by default. A script without cr.init is restarted only if this is given.",
+            "Replacements allowed, 100 by default. A script without cr.init restarts only if it is given.",
             min=0,
         ),
     ] = None,

@@ -18,7 +18,7 @@ Incoming = TypeVar("Incoming")
 
 
 class Channel(Generic[Incoming]):
-    """Any thread may send, and one receives. Each message is a length, a count of descriptors, and msgpack."""
+    """Any thread may send, and one receives. A message is a length, a count of descriptors, and msgpack."""
 
     def __init__(self, connection: socket.socket, incoming: Any) -> None:
         self.socket = connection

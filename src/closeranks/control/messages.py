@@ -53,6 +53,12 @@ class Leaving(Message, frozen=True):
     reason: str
 
 
+class Vacate(Message, frozen=True):
+    """Give up the seat at the next chance between two steps."""
+
+    reason: str
+
+
 class Paused(Message, frozen=True):
     """The worker does long work on purpose, or with None, has finished it."""
 
@@ -78,4 +84,4 @@ class Refused(Message, frozen=True):
 
 
 Upward = membership.FromWorker | Hello | Borrow | Raised | Leaving | Paused | Notice | Dumped
-Downward = membership.ToWorker | Welcome | Site | Lent | Dump | Refused
+Downward = membership.ToWorker | Welcome | Site | Lent | Vacate | Dump | Refused

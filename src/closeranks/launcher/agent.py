@@ -57,6 +57,7 @@ class Agent:
         self._send = send
         self._end: asyncio.Future[End] = asyncio.get_running_loop().create_future()
         self._signals: list[int] = []
+        self._endings: dict[int, Ending] = {}
         self._evidence: list[Recording] = []
 
     async def run(self) -> int:
@@ -188,6 +189,7 @@ class Agent:
         seated = self.workers.seated()
         process.ending = Ending(status, fault.cause, fault.detail)
         if process.rank is not None:
+            self._endings[process.rank] = process.ending
             self._evidence = [self.workers.tail(other) for other in seated]
         self.perform(self.host.on_loss(process.number, fault))
 
@@ -229,7 +231,7 @@ class Agent:
             self.narrator.fault(self.host.term, end.fault, with_traceback=self.host.enlisted)
             self.narrator.diagnose(self._take_evidence(), end.fault)
             if not self.host.enlisted:
-                self.narrator.diagnose_torch_dumps()
+                self.narrator.diagnose_torch_dumps(self._endings)
         await self._stop_workers(self._signals[0] if self._signals else signal.SIGTERM)
 
     async def _stop_workers(self, number: int) -> None:

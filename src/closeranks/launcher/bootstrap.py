@@ -15,6 +15,7 @@ from pathlib import Path
 from types import ModuleType, TracebackType
 
 from closeranks.control.client import Client, connect
+from closeranks.control.environment import wants_stock_backend
 from closeranks.control.messages import Dump, Dumped
 
 
@@ -44,7 +45,8 @@ def _without_our_frames(trace: TracebackType | None) -> TracebackType | None:
 
 
 def _dump_torch_recorder(client: Client) -> None:
-    if "torch.distributed.distributed_c10d" in sys.modules and "RANK" in os.environ:
+    uses_stock_groups = "closeranks.backend.creation" not in sys.modules or wants_stock_backend()
+    if uses_stock_groups and "torch.distributed.distributed_c10d" in sys.modules and "RANK" in os.environ:
         from closeranks._compat.torch_recorder import dump
 
         with suppress(OSError, RuntimeError):  # The failure that is being reported matters more.

@@ -74,7 +74,7 @@ class Children:
             )
             while not (replies := self._forks.receive()):
                 pass
-        except (EOFError, OSError):  # The server was killed. Starting afresh is only slower.
+        except (EOFError, OSError):  # It was killed. Starting afresh is only slower.
             self._forks = None
             return self.run_module(module, arguments, extra, streams, on_exit)
         return self._adopt(replies[0][0].pid, on_exit)
@@ -89,7 +89,7 @@ class Children:
             os.write(self._janitor_orders, line.encode())
 
     def signal(self, pid: int, number: int) -> None:
-        """Signal a child's whole group. Once the child is reaped its id may be anyone's, so then do nothing."""
+        """Signal a child's whole group. Once it is reaped its id may be anyone's, so then do nothing."""
         if pid in self._on_exit:
             with suppress(ProcessLookupError):
                 os.killpg(pid, number)
@@ -108,7 +108,7 @@ class Children:
             self._all_gone.set()
 
     async def close(self, patience: float) -> None:
-        """Kill every child, and wait for them, though not for ever: a hung device can keep a process alive."""
+        """Kill every child and wait, though not for ever: a hung device can keep a process alive."""
         self._all_gone.clear()
         for pid in self._on_exit:
             self.signal(pid, signal.SIGKILL)

@@ -1,4 +1,4 @@
-"""The run folder, and what the launcher tells the user. A thread does the writing, so the agent never waits."""
+"""The run folder, and what the launcher tells the user. A thread writes, so the agent never waits."""
 
 import queue
 import shutil

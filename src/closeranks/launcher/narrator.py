@@ -7,7 +7,7 @@ from closeranks.launcher.config import Config
 from closeranks.launcher.journal import Journal
 from closeranks.launcher.process import Process
 from closeranks.membership.messages import Cause, End, Fault, Recovered, Source
-from closeranks.recorder import Recording
+from closeranks.recorder import Ending, Recording
 
 
 def sentence(fault: Fault) -> str:
@@ -68,9 +68,9 @@ class Narrator:
         if diagnosis.verdict != "healthy":
             self._journal.say_now(render_text(diagnosis, short=True))
 
-    def diagnose_torch_dumps(self) -> None:
+    def diagnose_torch_dumps(self, endings: dict[int, Ending]) -> None:
         try:
-            diagnosis = diagnose_paths([self._journal.dump_folder])
+            diagnosis = diagnose_paths([self._journal.dump_folder], endings=endings)
         except InputError:
             return
         if diagnosis.verdict != "healthy":

@@ -1,4 +1,4 @@
-"""Who holds which seat, and what happens after a fault. No I/O, no clock and no torch: events in, actions out.
+"""Who holds which seat, and what happens after a fault. No I/O, clock or torch: events in, actions out.
 
 Three kinds of party exchange the `messages`: workers talk to their host's `Host`, and hosts to the one
 `Coordinator`. A healthy step sends none. A recovery goes like this:
@@ -14,5 +14,5 @@ Three kinds of party exchange the `messages`: workers talk to their host's `Host
     Running ->        Running       ->
                                     <-      Recovered
 
-Every message names its term, and one of another term is dropped. A fault at any point starts again from the top.
+Every message names its term, and one of another term is dropped. A fault at any point starts it anew.
 """
