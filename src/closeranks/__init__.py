@@ -4,22 +4,56 @@ Names are loaded on first use, so that importing this package does not import to
 """
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from closeranks import optim, overlap, transport, weights
+    from closeranks.backend.errors import FaultError
+    from closeranks.backend.options import BackendOptions
+    from closeranks.groups import Grid, GroupFallbackWarning, GroupOptions, Groups, log_config, resolve_groups
+    from closeranks.state import Replicated, Sharded
+    from closeranks.training import Job, Step, init, replicate
 
 __version__ = "0.1.0"
+__all__ = [
+    "BackendOptions",
+    "FaultError",
+    "Grid",
+    "GroupFallbackWarning",
+    "GroupOptions",
+    "Groups",
+    "Job",
+    "Replicated",
+    "Sharded",
+    "Step",
+    "init",
+    "log_config",
+    "optim",
+    "overlap",
+    "replicate",
+    "resolve_groups",
+    "transport",
+    "weights",
+]
 
+_PACKAGES = ("optim", "overlap", "transport", "weights")
 _HOMES = {
-    "Grid": "groups",
-    "GroupFallbackWarning": "groups",
-    "Groups": "groups",
-    "resolve_groups": "groups",
+    "backend.errors": ("FaultError",),
+    "backend.options": ("BackendOptions",),
+    "groups": ("Grid", "GroupFallbackWarning", "GroupOptions", "Groups", "log_config", "resolve_groups"),
+    "state": ("Replicated", "Sharded"),
+    "training": ("Job", "Step", "init", "replicate"),
 }
-_PACKAGES = ("optim", "transport", "weights")
 
 
 def __getattr__(name: str) -> Any:
     if name in _PACKAGES:
         return import_module(f"{__name__}.{name}")
-    if name in _HOMES:
-        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.{home}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,185 @@
+"""One entry of `state=`, split into what is copied on every step and what is not.
+
+                small                     bulk
+    module      buffers, extra state      its whole state dict
+    optimizer   learning rates and such   its whole state dict
+    other       all of it, if it is small, or else all of it is bulk
+
+Bulk is restored first, and small over it.
+"""
+
+from collections.abc import Container, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from closeranks._compat.dtensors import local_of
+from closeranks._compat.optimizers import holder_of_state, load_exactly, note_stepped
+from closeranks.state import codec
+from closeranks.state.layouts import dense, memory_of
+
+SMALL_BYTES = 1 << 20
+_SMALL_BUFFER_BYTES = 1 << 18
+_SAMPLED_TENSORS = 4
+_SAMPLED_BYTES = 256
+
+
+class Mark(NamedTuple):
+    """Tells whether bulk has changed, without copying it.
+
+    Version counters see every in-place operation but those through `.data` and some fused kernels. Those
+    change nearly all elements, so a sample sees them.
+    """
+
+    counters: Any = None
+    sample: Tensor | None = None
+
+    @classmethod
+    def of(cls, tensors: Sequence[Tensor], *others: Any) -> "Mark":
+        versions = [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+        picked = [local_of(tensor) for tensor in tensors[:: len(tensors) // _SAMPLED_TENSORS + 1]]
+        pieces = [memory_of(t.detach())[-_SAMPLED_BYTES:] for t in picked if t.is_contiguous()]
+        pieces = [piece for piece in pieces if piece.device == pieces[0].device]
+        return cls((versions, others), torch.cat(pieces) if pieces else None)
+
+    def matches(self, other: "Mark") -> bool:
+        if self.sample is None or other.sample is None:
+            return self.sample is other.sample and bool(self.counters == other.counters)
+        return bool(self.counters == other.counters) and torch.equal(self.sample, other.sample)
+
+
+class Entry:
+    """Anything with `state_dict` and `load_state_dict`."""
+
+    def __init__(self, value: Any, *, replicated: bool, is_bulk: bool) -> None:
+        self.value = value
+        self.has_bulk, self.has_small = is_bulk, not is_bulk
+        self.replicated = replicated
+        """Whether its bulk is the same on every rank."""
+        self.shares_small = replicated
+        """Whether its small part is, too. If not, that is the seat's own."""
+
+    def small(self) -> Any:
+        return self.value.state_dict()
+
+    def restore_small(self, small: Any) -> None:
+        self.value.load_state_dict(small)
+
+    def bulk(self) -> Any:
+        return self.value.state_dict()
+
+    def restore_bulk(self, bulk: Any) -> None:
+        self.value.load_state_dict(bulk)
+
+    def mark(self) -> Mark:
+        outline, tensors = codec.flatten(self.bulk())
+        return Mark.of(tensors, outline.tree)
+
+
+def _is_small_part(value: Any) -> bool:
+    if not isinstance(value, Tensor):
+        return True
+    return (
+        not isinstance(value, nn.Parameter)
+        and local_of(value) is value
+        and value.nbytes <= _SMALL_BUFFER_BYTES
+    )
+
+
+class ModuleEntry(Entry):
+    def __init__(self, module: nn.Module, replicas: Container[int], *, declared: bool | None) -> None:
+        """`replicas` holds the ids of the parameters that are the same on every rank."""
+        contents = module.state_dict(keep_vars=True)
+        self.parameters = list(module.parameters())
+        large = {id(value) for value in contents.values() if not _is_small_part(value)}
+        self._large_buffers = [
+            (owner, name)
+            for owner in module.modules()
+            for name, buffer in owner.named_buffers(recurse=False)
+            if id(buffer) in large
+        ]
+        self._parameter_keys = {key for key, value in contents.items() if not _is_small_part(value)}
+        # A state dict hook may hand out a parameter as a plain tensor.
+        self._parameter_keys |= {name for name, _ in module.named_parameters(remove_duplicate=False)}
+        is_proved = all(id(parameter) in replicas for parameter in self.parameters)
+        is_proved = is_proved and bool(self.parameters or not self._large_buffers)
+        super().__init__(module, replicated=is_proved if declared is None else declared, is_bulk=True)
+        has_empty_buffers = any(None in owner._buffers.values() for owner in module.modules())
+        self.has_small = has_empty_buffers or any(key not in self._parameter_keys for key in contents)
+        self.shares_small = bool(declared)
+
+    def small(self) -> Any:
+        contents = self.value.state_dict(keep_vars=True)
+        return {key: value for key, value in contents.items() if key not in self._parameter_keys}
+
+    def restore_small(self, small: Any) -> None:
+        contents = self.value.state_dict()
+        contents.update(small)
+        self.restore_bulk(contents)
+
+    def restore_bulk(self, bulk: Any) -> None:
+        self._make_room(bulk)
+        self.value.load_state_dict(bulk)
+
+    def _make_room(self, contents: Any) -> None:
+        """A buffer that the module makes or resizes as it runs cannot be loaded into a fresh one."""
+        for prefix, owner in self.value.named_modules(remove_duplicate=False):
+            for name, buffer in owner._buffers.items():
+                saved = contents.get(f"{prefix}.{name}" if prefix else name)
+                if saved is not None and (buffer is None or buffer.shape != saved.shape):
+                    setattr(owner, name, dense(saved).clone())
+
+    def mark(self) -> Mark:
+        buffers = [getattr(owner, name) for owner, name in self._large_buffers]
+        return Mark.of([*self.parameters, *buffers], [id(buffer) for buffer in buffers])
+
+
+class OptimizerEntry(Entry):
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        replicas: Container[int],
+        covered: Container[int],
+        *,
+        declared: bool | None,
+    ) -> None:
+        """It also protects its parameters that no module of the state holds: those not in `covered`."""
+        self.parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        self.steps = 0
+        self._holder = holder_of_state(optimizer)
+        self._loose = [parameter for parameter in self.parameters if id(parameter) not in covered]
+        is_proved = all(id(parameter) in replicas for parameter in self.parameters)
+        is_proved = (
+            is_proved and self._holder is optimizer and not getattr(optimizer, "state_is_sharded", False)
+        )
+        super().__init__(optimizer, replicated=is_proved if declared is None else declared, is_bulk=True)
+        self.has_small = True
+
+    def small(self) -> Any:
+        return [
+            {key: value for key, value in group.items() if key not in ("params", "param_names")}
+            for group in self.value.param_groups
+        ]
+
+    def restore_small(self, small: Any) -> None:
+        for group, saved in zip(self.value.param_groups, small, strict=True):
+            for key, value in saved.items():
+                if isinstance(group.get(key), Tensor) and isinstance(value, Tensor):
+                    group[key].copy_(value)  # A compiled or captured step holds on to this tensor.
+                else:
+                    group[key] = value
+
+    def bulk(self) -> Any:
+        return {"optimizer": self._holder.state_dict(), "parameters": self._loose}
+
+    def restore_bulk(self, bulk: Any) -> None:
+        with torch.no_grad():
+            for parameter, saved in zip(self._loose, bulk["parameters"], strict=True):
+                parameter.copy_(saved)
+        load_exactly(self._holder, bulk["optimizer"])
+        note_stepped(self.value)
+
+    def mark(self) -> Mark:
+        return Mark.of(self._loose, self.steps) if self._loose else Mark(self.steps)

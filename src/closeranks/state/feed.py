@@ -1,0 +1,219 @@
+"""Draws each step's batches from `data=`, and finds its place again.
+
+A pass begins on the script's own generators, exactly as `for batch in loader` would. Later batches are drawn
+on generators of the pass's own, so that they can be drawn again without the steps between them.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import msgspec
+import torch
+from torch.utils.data import DataLoader
+
+from closeranks._compat.loaders import stop_persistent_workers
+from closeranks.state import codec
+from closeranks.state.batches import copy_of, fingerprint
+from closeranks.state.generators import Generators, reseed_from, state_bytes, state_tensor
+
+_STEPS_KEPT = 3
+_END = object()
+
+
+class ReplayError(RuntimeError):
+    """The data does not come out as it did before."""
+
+
+class _Start(msgspec.Struct, array_like=True):
+    """What a pass began from."""
+
+    epoch: int
+    generators: Generators
+    loaders_generators: list[bytes]
+
+
+class _Saved(msgspec.Struct, array_like=True):
+    """The state of a loader that has a `state_dict`, and of the pass's generators, between two batches."""
+
+    loader: bytes
+    stream: Generators
+
+
+class Position(msgspec.Struct, array_like=True):
+    start: _Start
+    drawn: int
+    """In this pass."""
+    fingerprint: int
+    """Of the last batch."""
+    before: _Saved | None
+    after: _Saved | None
+
+
+class Draw(NamedTuple):
+    batches: list[Any]
+    epoch: int
+    position: Position
+    generators: Generators | None
+    """The script's, after a pass began on them."""
+
+
+class Feed:
+    def __init__(self, data: Any, microbatches: int, device: torch.device) -> None:
+        self._is_stateful = hasattr(data, "state_dict") and hasattr(data, "load_state_dict")
+        if not hasattr(data, "__iter__") and not hasattr(data, "__getitem__"):
+            raise TypeError(f"data= must be iterable, and a {type(data).__name__} is not")
+        if isinstance(data, Iterator) and not self._is_stateful:
+            raise TypeError(
+                f"data= is a {type(data).__name__}, which can be read only once, so it cannot be replayed "
+                "after a fault. Pass a DataLoader, or any object whose __iter__ starts a pass afresh."
+            )
+        self.position: Position | None = None
+        """After the latest step's draw."""
+        self._data, self._microbatches, self._device = data, microbatches, device
+        self._iterator: Iterator[Any] = iter(())
+        self._stream = Generators.capture(device)
+        self._head: Position | None = None
+        self._next_step = 0
+        self._draws: dict[int, Draw] = {}
+        # Asking a DataLoader for its state would start its first pass.
+        saved = None if isinstance(data, DataLoader) else self._saved()
+        self._untouched = [g.get_state() for g in self._loaders_generators()], saved and saved.loader
+
+    def draw(self, step: int) -> Draw:
+        """The step's batches, as copies. The last few steps can be drawn again at no cost."""
+        draw = self._draws.get(step)
+        if draw is None:
+            draw = self._draws[step] = self._draw_next()
+            self._draws.pop(step - _STEPS_KEPT, None)
+            self._next_step = step + 1
+        elif draw.generators is not None:
+            draw.generators.restore(self._device)
+        self.position = draw.position
+        return draw._replace(batches=copy_of(draw.batches))
+
+    def _draw_next(self) -> Draw:
+        batches, epochs, generators = [], [], None
+        for _ in range(self._microbatches):
+            batch = self._next_in_pass()
+            if batch is _END:
+                batch = self._first_of_pass(0 if self._head is None else self._head.start.epoch + 1)
+                generators = Generators.capture(self._device)
+            assert self._head is not None
+            batches.append(batch)
+            epochs.append(self._head.start.epoch)
+        assert self._head is not None
+        return Draw(batches, epochs[0], self._head, generators)
+
+    def _next_in_pass(self) -> Any:
+        head = self._head
+        if head is None:
+            return _END
+        with self._keeping_generators():
+            self._stream.restore(self._device)
+            batch = next(self._iterator, _END)
+            self._stream = Generators.capture(self._device)
+        if batch is not _END:
+            self._head = Position(head.start, head.drawn + 1, fingerprint(batch), head.after, self._saved())
+        return batch
+
+    def _first_of_pass(self, epoch: int) -> Any:
+        states = [state_bytes(generator.get_state()) for generator in self._loaders_generators()]
+        start = _Start(epoch, Generators.capture(self._device), states)
+        self._open(epoch)
+        batch = next(self._iterator, _END)
+        if batch is _END:
+            raise ValueError(f"data= gave no batch in pass {epoch}. It must be repeatable, and not empty.")
+        with self._keeping_generators():
+            reseed_from(start.generators, self._device)
+            self._stream = Generators.capture(self._device)
+        self._head = Position(start, 1, fingerprint(batch), None, self._saved())
+        return batch
+
+    def _open(self, epoch: int, saved: _Saved | None = None) -> None:
+        self._iterator = iter(())
+        # Workers that live on keep generators of their own, which no newcomer could get back.
+        stop_persistent_workers(self._data)
+        for part in self._parts():
+            if hasattr(part, "set_epoch"):
+                part.set_epoch(epoch)
+        if saved is not None:
+            self._data.load_state_dict(codec.from_bytes(saved.loader, self._device))
+            self._stream = saved.stream
+        self._iterator = iter(self._data)
+
+    def _saved(self) -> _Saved | None:
+        return _Saved(codec.to_bytes(self._data.state_dict()), self._stream) if self._is_stateful else None
+
+    def _parts(self) -> list[Any]:
+        data = self._data
+        batch_sampler = getattr(data, "batch_sampler", None)
+        samplers = [getattr(data, "sampler", None), batch_sampler, getattr(batch_sampler, "sampler", None)]
+        parts = [data, getattr(data, "dataset", None), *samplers]
+        return list({id(part): part for part in parts if part is not None}.values())
+
+    def _loaders_generators(self) -> list[torch.Generator]:
+        found = (getattr(part, "generator", None) for part in self._parts())
+        return [generator for generator in found if isinstance(generator, torch.Generator)]
+
+    @contextmanager
+    def _keeping_generators(self) -> Iterator[None]:
+        generators = Generators.capture(self._device)
+        try:
+            yield
+        finally:
+            generators.restore(self._device)
+
+    def go_to(self, step: int, position: Position | None) -> None:
+        """Make `step` the next to be drawn. `position` is the one after the step before it."""
+        self.position = position
+        if step in self._draws or step == self._next_step:
+            return
+        if position is None:
+            self._rewind()
+        else:
+            with self._keeping_generators():
+                self._seek(position)
+        self._draws.clear()
+        self._head, self._next_step = position, step
+
+    def _rewind(self) -> None:
+        """Back to before the first batch. The script's generators are restored with the rest of its state."""
+        states, saved = self._untouched
+        for generator, state in zip(self._loaders_generators(), states, strict=True):
+            generator.set_state(state)
+        if saved is not None:
+            self._data.load_state_dict(codec.from_bytes(saved, self._device))
+
+    def _seek(self, wanted: Position) -> None:
+        """Draw the last batch again wherever that is possible: its fingerprint is the only proof."""
+        if wanted.before is not None:
+            self._resume(wanted, wanted.before)
+            if self._draws_as(wanted, 1):
+                return
+        if wanted.after is not None and wanted.before is None and not isinstance(self._data, DataLoader):
+            self._resume(wanted, wanted.after)
+            return
+        self._restore_start(wanted.start)
+        self._first_of_pass(wanted.start.epoch)
+        if not self._draws_as(wanted, wanted.drawn - 1):
+            raise ReplayError(
+                f"data= cannot be replayed: batch {wanted.drawn - 1} of pass {wanted.start.epoch} came out "
+                "differently this time. It may depend only on the epoch (set_epoch) and on the global random "
+                "generators, or else it needs state_dict and load_state_dict."
+            )
+
+    def _restore_start(self, start: _Start) -> None:
+        start.generators.restore(self._device)
+        for generator, state in zip(self._loaders_generators(), start.loaders_generators, strict=True):
+            generator.set_state(state_tensor(state))
+
+    def _resume(self, wanted: Position, saved: _Saved) -> None:
+        self._restore_start(wanted.start)
+        self._open(wanted.start.epoch, saved)
+        self._head = wanted
+
+    def _draws_as(self, wanted: Position, count: int) -> bool:
+        if any(self._next_in_pass() is _END for _ in range(count)):
+            return False
+        return self._head is not None and self._head.fingerprint == wanted.fingerprint

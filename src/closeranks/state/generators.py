@@ -1,0 +1,61 @@
+"""The process's own random generators: Python's, NumPy's, and torch's for the CPU and the device."""
+
+import hashlib
+import random
+from array import array
+
+import msgspec
+import numpy as np
+import torch
+
+
+class Generators(msgspec.Struct, array_like=True, frozen=True):
+    python: bytes
+    python_gauss: float | None
+    numpy: tuple[bytes, int, int, float]
+    cpu: bytes
+    device: bytes
+
+    @classmethod
+    def capture(cls, device: torch.device) -> "Generators":
+        _, words, gauss = random.getstate()
+        _, key, position, has_gauss, cached = np.random.get_state()
+        on_device = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+        return cls(
+            array("I", words).tobytes(),
+            gauss,
+            (key.tobytes(), position, has_gauss, cached),  # type: ignore[attr-defined, arg-type]
+            state_bytes(torch.get_rng_state()),
+            b"" if on_device is None else state_bytes(on_device),
+        )
+
+    def restore(self, device: torch.device) -> None:
+        random.setstate((random.Random.VERSION, tuple(array("I", self.python)), self.python_gauss))
+        np.random.set_state(("MT19937", np.frombuffer(self.numpy[0], np.uint32), *self.numpy[1:]))
+        torch.set_rng_state(state_tensor(self.cpu))
+        if self.device and device.type != "cpu":
+            torch.get_device_module(device).set_rng_state(state_tensor(self.device), device)
+
+
+def state_bytes(state: torch.Tensor) -> bytes:
+    return state.numpy().tobytes()
+
+
+def state_tensor(data: bytes) -> torch.Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+
+def reseed_from(generators: Generators, device: torch.device) -> None:
+    """Start streams that are unrelated to those of `generators`, and follow from them alone.
+
+    Each is seeded from its own kind, since a script often seeds only the ones that it uses.
+    """
+
+    def seed(state: bytes) -> int:
+        return int.from_bytes(hashlib.blake2b(state, digest_size=4).digest())
+
+    random.seed(seed(generators.python))
+    np.random.seed(seed(generators.numpy[0] + bytes([generators.numpy[1] % 256])))
+    torch.default_generator.manual_seed(seed(generators.cpu))
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed(generators.device))

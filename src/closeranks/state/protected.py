@@ -1,0 +1,190 @@
+"""All of a job's `state=`, with its generators and its place in the data."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from closeranks._compat.ddp import reduced_parameters
+from closeranks._compat.dtensors import is_dtensor
+from closeranks._compat.optimizers import forget_scaling
+from closeranks.state import codec
+from closeranks.state.entries import SMALL_BYTES, Entry, Mark, ModuleEntry, OptimizerEntry
+from closeranks.state.feed import Feed, Position
+from closeranks.state.generators import Generators
+from closeranks.state.marks import Replicated, Sharded
+
+
+class Own(msgspec.Struct, array_like=True):
+    """The seat's own small state."""
+
+    entries: dict[str, bytes]
+    generators: Generators
+    position: Position | None
+
+
+class Shared(msgspec.Struct, array_like=True):
+    """The small state that is the same on every rank."""
+
+    entries: dict[str, bytes]
+    modes: bytes
+    """Whether each layer is training."""
+
+
+class Small(msgspec.Struct, array_like=True):
+    own: Own
+    shared: Shared
+
+
+Marks = dict[str, Mark]
+
+
+def changed(before: Marks, after: Marks) -> list[str]:
+    return [name for name, mark in before.items() if not mark.matches(after[name])]
+
+
+class ProtectedState:
+    """Raises at once if anything in `state` cannot be saved."""
+
+    def __init__(
+        self,
+        state: Mapping[str, Any],
+        feed: Feed | None,
+        wrappers: Sequence[DistributedDataParallel],
+        *,
+        device: torch.device,
+        world_size: int,
+    ) -> None:
+        self.feed, self.device = feed, device
+        # Only what every rank holds counts as replicated: a smaller group can be lost whole, with one host.
+        over_all = [ddp for ddp in wrappers if ddp.process_group.size() == world_size]
+        replicas = {id(p) for ddp in over_all for p in reduced_parameters(ddp) if not is_dtensor(p)}
+        self.entries = _entries(state, replicas)
+        self.modules = [entry for entry in self.entries.values() if isinstance(entry, ModuleEntry)]
+        self.optimizers = [entry for entry in self.entries.values() if isinstance(entry, OptimizerEntry)]
+        self.is_replicated = world_size > 1 and all(e.replicated for e in self.entries.values() if e.has_bulk)
+        self._layers = [layer for entry in self.modules for layer in entry.value.modules()]
+        self.small()
+        self.bulk()
+
+    def _small_parts(self, *, shared: bool) -> dict[str, bytes]:
+        parts = {}
+        for name, entry in self.entries.items():
+            if entry.has_small and entry.shares_small == shared:
+                try:
+                    parts[name] = codec.to_bytes(entry.small())
+                except codec.UnsavableError as error:
+                    error.keys = f"[{name!r}]{error.keys}"
+                    raise
+        return parts
+
+    def own(self) -> Own:
+        position = self.feed.position if self.feed else None
+        return Own(self._small_parts(shared=False), Generators.capture(self.device), position)
+
+    def small(self) -> Small:
+        return Small(self.own(), Shared(self._small_parts(shared=True), self.modes()))
+
+    def modes(self) -> bytes:
+        return bytes([layer.training for layer in self._layers])
+
+    def restore_modes(self, modes: bytes) -> None:
+        for layer, training in zip(self._layers, modes, strict=True):
+            layer.training = bool(training)
+
+    def restore_small(self, small: Small) -> None:
+        """All but the place in the data; see `go_to`."""
+        now = self.small()
+        current = now.own.entries | now.shared.entries
+        saved = small.own.entries | small.shared.entries
+        for name, entry in self.entries.items():
+            if name in saved and saved[name] != current[name]:
+                entry.restore_small(codec.from_bytes(saved[name], self.device))
+        self.restore_modes(small.shared.modes)
+        small.own.generators.restore(self.device)
+
+    def go_to(self, step: int, small: Small) -> None:
+        """Get ready to run `step`, from the small state of its start. Bulk is already in place."""
+        if self.feed is not None:
+            self.feed.go_to(step, small.own.position)
+        self.restore_small(small)
+
+    def marks(self) -> Marks:
+        return {name: entry.mark() for name, entry in self.entries.items() if entry.has_bulk}
+
+    def bulk(self) -> tuple[codec.Outline, list[Tensor]]:
+        """The live tensors, not copies."""
+        return codec.flatten({name: entry.bulk() for name, entry in self.entries.items() if entry.has_bulk})
+
+    def room_for(self, outline: codec.Outline) -> list[Tensor]:
+        """Tensors to fill and pass to `restore_bulk`. Most are the live ones, so no second copy is made."""
+        own_outline, tensors = self.bulk()
+        live = {path: tensors[index] for path, index in codec.paths(own_outline.tree)}
+        return codec.targets(outline, live, self.device)
+
+    def restore_bulk(self, outline: codec.Outline, tensors: Sequence[Tensor]) -> None:
+        bulk = codec.rebuild(outline.tree, tensors)
+        for name, entry in self.entries.items():
+            if entry.has_bulk:
+                entry.restore_bulk(bulk[name])
+
+    def forget_gradients(self) -> None:
+        for entry in (*self.modules, *self.optimizers):
+            for parameter in entry.parameters:
+                parameter.grad = None
+        optimizers = [entry.value for entry in self.optimizers]
+        for optimizer in optimizers:
+            optimizer.zero_grad()
+        scalers = [entry.value for entry in self.entries.values() if _is_scaler(entry.value)]
+        forget_scaling(scalers, optimizers)
+
+
+def _is_scaler(value: Any) -> bool:
+    return isinstance(value, torch.amp.GradScaler)
+
+
+def _entries(state: Mapping[str, Any], replicas: set[int]) -> dict[str, Entry]:
+    """Modules come first and optimizers next, which is the order in which they must be loaded."""
+    if not isinstance(state, Mapping):
+        raise TypeError(f"state= must be a dict, such as {{'model': model}}, not a {type(state).__name__}")
+    given = {name: _unwrapped(name, value) for name, value in state.items()}
+    entries: dict[str, Entry] = {}
+    covered: set[int] = set()
+    for name, (value, declared) in given.items():
+        if isinstance(value, nn.Module):
+            entries[name] = ModuleEntry(value, replicas, declared=declared)
+            covered.update(map(id, value.parameters()))
+    for name, (value, declared) in given.items():
+        if isinstance(value, Optimizer):
+            entries[name] = OptimizerEntry(value, replicas, covered, declared=declared)
+    follows_replicas = all(
+        entry.replicated for entry in entries.values() if isinstance(entry, OptimizerEntry)
+    )
+    for name, (value, declared) in given.items():
+        if name not in entries:
+            _, tensors = codec.flatten({name: value.state_dict()})
+            is_bulk = declared is False or sum(tensor.nbytes for tensor in tensors) > SMALL_BYTES
+            is_proved = follows_replicas and (isinstance(value, LRScheduler) or _is_scaler(value))
+            entries[name] = Entry(
+                value, replicated=is_proved if declared is None else declared, is_bulk=is_bulk
+            )
+    return entries
+
+
+def _unwrapped(name: Any, value: Any) -> tuple[Any, bool | None]:
+    """The object, and whether the user declared it replicated."""
+    if not isinstance(name, str):
+        raise TypeError(f"the names in state= must be strings, and {name!r} is not")
+    declared = isinstance(value, Replicated) if isinstance(value, Replicated | Sharded) else None
+    value = value if declared is None else value.value
+    if not all(callable(getattr(value, method, None)) for method in ("state_dict", "load_state_dict")):
+        raise TypeError(
+            f"state[{name!r}] is a {type(value).__name__}, which cannot be saved: it needs state_dict and "
+            "load_state_dict."
+        )
+    return value, declared

@@ -1,0 +1,339 @@
+"""The step loop in which a step is a transaction.
+
+A step passes through three stretches, and a collective that fails means something else in each:
+
+    begun       until the commit      it returns at once, and the step is repeated
+    committed   until the next step   it raises, `with step:` or `job.pause` absorbs that, and `Habits` judges
+    between     recovering, closing   it starts the recovery again
+"""
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from closeranks._compat.ddp import forget_backward
+from closeranks.backend.errors import FaultError
+from closeranks.control.messages import Vacate
+from closeranks.membership.messages import Closed, Holding, Running, Verdict
+from closeranks.membership.planning import attempt_of
+from closeranks.recorder import COMMIT
+from closeranks.recorder.sites import users_frame
+from closeranks.state.entries import OptimizerEntry
+from closeranks.state.generators import Generators
+from closeranks.state.protected import Own, ProtectedState, Small, changed
+from closeranks.state.records import Records
+from closeranks.state.snapshots import Snapshots
+from closeranks.training.exits import was_left_on_purpose
+from closeranks.training.gradients import CarriedGradients
+from closeranks.training.habits import Habits, Moment
+from closeranks.training.keeping import Keeper
+from closeranks.training.loop import Loop
+from closeranks.training.progress import Progress
+from closeranks.training.recovery import recover
+from closeranks.training.seat import Seat
+from closeranks.training.step import Stage, Step
+from closeranks.training.votes import DisagreementError, Motion, Question, Wish, vote
+
+
+class GuardedLoop(Loop):
+    def __init__(
+        self,
+        state: ProtectedState,
+        wrappers: Sequence[DistributedDataParallel],
+        count: int | None,
+        seat: Seat,
+    ) -> None:
+        super().__init__(state, wrappers, count, seat.network.recorder)
+        self._seat, self._network = seat, seat.network
+        self._habits = Habits(state, seat.notice)
+        self._keeper = Keeper(state, Snapshots(seat.client.borrow))
+        self._progress = Progress(state, Records(seat.client.borrow("records")), self._keeper, self._habits)
+        self._gradients = CarriedGradients(state.optimizers)
+        self._votes = self._network.recorder.declare_group("votes", "world", range(seat.world_size))
+        self._agreed = Wish.NONE
+        self._voted: Own | None = None
+        self._modes_at_commit = b""
+        self._failures_at_commit = 0
+        self._pause: tuple[str, Generators] | None = None
+        self._is_drawing = False
+        self._is_closing = False
+        self._said: set[str] = set()
+
+    def open(self, hooks: ExitStack) -> None:
+        network = self._network
+        self._seat.keep_set_up()
+        network.verified, network.watcher = True, self._before_collective
+        hooks.callback(self._let_go)
+        hooks.enter_context(
+            register_optimizer_step_post_hook(torch.compiler.disable(self._any_optimizer_stepped))
+        )
+        if self._seat.is_replacement:
+            return
+        self._progress.arrive(0, self._progress.now())
+        # Before the vote, so that a loss from then on finds one.
+        self._keeper.step_begins(0, self._progress.small, Wish.SNAPSHOT | self._habits.known)
+        try:
+            self._confirm()
+        except FaultError:
+            return  # If the vote passed anywhere, the job recovers. If not, the agent ends it.
+        self._seat.client.send(Running(network.term))
+
+    def _let_go(self) -> None:
+        self._network.lenient, self._network.watcher = False, None
+        self._gradients.forget()
+
+    def _vote(self, motion: Motion, wishes: Wish = Wish.NONE) -> Wish:
+        seat, recorder = self._seat, self._network.recorder
+        self._network.check()
+        assert seat.wire is not None
+        token = recorder.begin(self._votes, COMMIT)
+        try:
+            agreed = vote(seat.wire, seat.rank, seat.world_size, motion, wishes | self._habits.known)
+        except DisagreementError as error:
+            seat.end_job(str(error))
+        except FaultError:
+            recorder.fail(token)
+            raise
+        recorder.finish(token)
+        self._habits.learn(agreed)
+        return agreed
+
+    def _confirm(self) -> None:
+        self._agreed = self._vote(Motion(Question.OPEN, self._progress.reached), self._keeper.wishes())
+
+    def _recover(self, *, closing: bool = False) -> None:
+        self.step = None
+        self._clean_up()
+        plan = recover(self._seat, self._progress, self._confirm, closing=closing)
+        self.index, self._is_closing = plan.step, plan.closing
+
+    def _clean_up(self) -> None:
+        """Drop what a step that ended early has left in the model."""
+        network = self._network
+        network.fence(network.term + 1, "")  # Another thread may still be failing the pending operations.
+        network.lenient = True
+        for ddp in self.wrappers:
+            forget_backward(ddp)
+        network.lenient = False
+        self.state.forget_gradients()
+        self._gradients.forget()
+
+    def has_next(self) -> bool:
+        while True:
+            if self._network.fault is not None:
+                self._recover()
+            try:
+                if self._is_closing or not super().has_next():
+                    self._close()
+                    return False
+                self._between_steps()
+                return True
+            except FaultError:
+                continue
+
+    def _between_steps(self) -> None:
+        self._keeper.step_begins(self.index, self._progress.small, self._agreed)
+        if self._agreed & Wish.YIELD:
+            self._vote(Motion(Question.YIELD, self.index))
+            if vacate := self._seat.client.latest(Vacate):
+                self._seat.leave(vacate.reason)
+            self._seat.await_fault()
+        self._network.check()
+
+    def _close(self) -> None:
+        self._vote(Motion(Question.CLOSE, self.index))
+        self._seat.client.send(Closed())
+
+    def begin(self, attempt: int = 0) -> Step:
+        attempt = attempt_of(self.index, self._progress.repeats)
+        self._progress.records.note_begun(self.index, attempt)
+        self._is_drawing = True
+        step = super().begin(attempt)
+        self._is_drawing = False
+        self._network.lenient, self._network.verified = True, False
+        return step
+
+    def before_update(self, step: Step, entry: OptimizerEntry) -> None:
+        if self._gradients.are_used_by(entry):
+            self._seat.end_job(
+                f"the update in step {step.index} would apply gradients from an earlier step, which no "
+                "recovery could bring back. Accumulate within one step: pass microbatches= to job.steps, "
+                "and loop over step.batches."
+            )
+        if not step.committed:
+            self.commit(step)
+            return
+        self._network.settle()  # A later update must not apply what a failed collective left.
+        if self._network.failures > self._failures_at_commit:
+            self._network.check()
+
+    def commit(self, step: Step) -> None:
+        network, progress = self._network, self._progress
+        if self.is_paused:
+            raise RuntimeError(f"step {step.index} cannot commit inside job.pause")
+        network.check()
+        own = self.state.own()
+        network.settle()
+        if self.state.device.type != "cpu":
+            torch.accelerator.synchronize()
+        network.check()
+        assert progress.start is not None
+        self._habits.is_spoiled(progress.start)
+        progress.record(step.index + 1, own, final=False)
+        wishes = self._keeper.wishes() | (Wish.YIELD if self._seat.client.latest(Vacate) else Wish.NONE)
+        try:
+            self._agreed = self._vote(Motion(Question.COMMIT, step.index, step.attempt), wishes)
+        except FaultError:
+            if self._seat.ask(Verdict, lambda: progress.standing(voting=True)).reached <= step.index:
+                raise
+        step.committed = True
+        progress.reached, progress.holding = step.index + 1, Holding.NOTHING
+        self._voted, self._modes_at_commit, self._failures_at_commit = (
+            own,
+            self.state.modes(),
+            network.failures,
+        )
+        self._habits.committed()
+        network.lenient, network.verified = False, True
+
+    def _explains(self, error: BaseException, failures_before: int | None) -> bool:
+        """Whether a fault explains an exception: any in a tainted step, and elsewhere one after a failure."""
+        network = self._network
+        if network.fault is None or not isinstance(error, Exception | SystemExit):
+            return False
+        return failures_before is None or network.failures > failures_before
+
+    def leave(self, step: Step, error: BaseException | None) -> bool:
+        if error is None and not step.committed:
+            try:
+                self.commit(step)
+            except FaultError as fault:
+                error = fault
+        if error is None:
+            return False
+        if not self._explains(error, self._failures_at_commit if step.committed else None):
+            return False
+        if step.committed:
+            self.state.restore_modes(self._modes_at_commit)
+        else:  # Code after the block still runs, and may save the model.
+            self._undo()
+        return True
+
+    def _undo(self) -> None:
+        progress = self._progress
+        assert progress.start is not None
+        self._network.lenient, self._network.verified = False, True
+        if self._habits.is_spoiled(progress.start):
+            progress.holding = Holding.NOTHING
+        self.state.restore_small(progress.small)
+        progress.start = Moment(progress.small, self.state.marks())
+
+    def check_used(self, step: Step) -> None:
+        super().check_used(step)
+        if step._stage is Stage.RAISED and not step.committed:
+            raise RuntimeError(
+                f"an exception left `with step:` in step {step.index} and was caught outside it. The other "
+                "ranks cannot skip the step too: catch it inside the block, or let it end the worker."
+            )
+
+    def end(self, step: Step) -> None:
+        network, progress = self._network, self._progress
+        self.step = None
+        if not step.committed:
+            if progress.start is not None and changed(progress.start.marks, self.state.marks()):
+                progress.holding = Holding.NOTHING  # By the code after the block.
+            return
+        network.settle()
+        assert self._voted is not None
+        now = progress.now()
+        holding = self._habits.judge(self._voted, now, was_cut=network.failures > self._failures_at_commit)
+        self.index += 1
+        progress.arrive(self.index, now, holding)
+        self._gradients.step_ended()
+
+    def break_off(self, step: Step) -> None:
+        if step._stage is Stage.RAISED or not was_left_on_purpose():
+            return  # The process is on its way out. If it exits with status 0, the agent closes the loop.
+        if step._stage is Stage.YIELDED:
+            self._undo()
+        self.end(step)
+        left_at = self.index
+        # The script meant this step to count. It can no longer run it again, but a replacement can.
+        must_repeat = step._stage is Stage.LEFT and not step.committed
+        while True:
+            if self._network.fault is not None:
+                self._recover(closing=not must_repeat)
+                if not self._is_closing or self.index != left_at:
+                    self._seat.leave(f"had left the loop when step {self.index} had to be repeated")
+            try:
+                self._close()
+                return
+            except FaultError:
+                continue
+
+    @contextmanager
+    def pause(self, reason: str, site: str) -> Iterator[None]:
+        network, modes = self._network, self.state.modes()
+        before = network.lenient, network.verified
+        failures = network.failures
+        network.lenient, network.verified = False, True
+        self._pause = site, Generators.capture(self.state.device)
+        try:
+            with super().pause(reason, site):
+                yield
+        except (Exception, SystemExit) as error:
+            if not self._explains(error, failures):
+                raise
+            self.state.restore_modes(modes)
+        finally:
+            self._pause = None
+            network.lenient, network.verified = before
+
+    def _before_collective(self) -> None:
+        step = self.step
+        if self._is_drawing:
+            raise RuntimeError(
+                "data= made a collective, which a newcomer could not replay. Do it in the step."
+            )
+        if step is None:
+            return
+        if step._stage is Stage.LEFT and self._pause is None:
+            self._say_once(
+                "a collective between two `with step:` blocks raises when a rank is lost, and that costs this "
+                "rank its seat too. Put it inside the block, or inside `with job.pause(...):`."
+            )
+        if not step.committed:
+            return
+        if self.stepping and getattr(self.stepping[-1].value, "state_is_sharded", True):
+            self._habits.learn(Wish.UNREPLICATED)  # An optimizer that communicates may well split its state.
+        if self._pause is not None:
+            self._habits.waiting(self._pause[0], is_pause=True, small=self._small_outside_pause)
+        else:
+            frame = users_frame(sys._getframe())
+            place = "" if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"
+            self._habits.waiting(place, is_pause=False, small=self.state.small)
+
+    def _small_outside_pause(self) -> Small:
+        small = self.state.small()
+        assert self._pause is not None
+        small.own.generators = self._pause[1]
+        return small
+
+    def _any_optimizer_stepped(self, optimizer: Optimizer, *_: Any) -> None:
+        is_ours = self.stepping or any(entry.value is optimizer for entry in self.state.optimizers)
+        if not is_ours and optimizer.state and not self.is_paused:
+            self._say_once(
+                f"a {type(optimizer).__name__} steps in the loop but is not in state=. Unless an entry saves "
+                "it, a recovery loses its state."
+            )
+
+    def _say_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self._seat.notice(text)

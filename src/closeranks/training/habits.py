@@ -1,0 +1,103 @@
+"""What a loop does around its commit, learned by watching it.
+
+The cheapest recovery takes large state from a peer, and a seat's own from the record of its last vote. That
+is exact only if the loop has none of these habits. Each one that is seen turns snapshots on.
+
+    CHANGES_EARLY        large state changes before the commit, so a tainted step spoils it
+    CHANGES_LATE         a seat's own state changes after the commit, so the vote's record is stale
+    CHANGES_AFTER_WAIT   state changes after a collective that follows the commit, so a fault skips that
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from closeranks.membership.messages import Holding
+from closeranks.state.protected import Marks, Own, ProtectedState, Small, changed
+from closeranks.training.votes import Wish
+
+LASTING = Wish.CHANGES_EARLY | Wish.CHANGES_LATE | Wish.CHANGES_AFTER_WAIT | Wish.UNREPLICATED
+
+_ADVICE = {
+    Wish.CHANGES_EARLY: ("before its step's commit", "call step.commit() before changing it"),
+    Wish.CHANGES_LATE: (
+        "on its own rank after a step's commit",
+        "change it before the commit, or mark it cr.Replicated if it is the same on every rank",
+    ),
+    Wish.CHANGES_AFTER_WAIT: ("after a collective that follows the commit", "put such collectives last"),
+}
+
+
+class Moment(NamedTuple):
+    small: Small
+    marks: Marks
+
+
+def _own_changes(before: Own, after: Own) -> list[str]:
+    names = [f"state[{name!r}]" for name, data in before.entries.items() if after.entries[name] != data]
+    return names + ["a random generator"] * (before.generators != after.generators)
+
+
+def _changes(before: Moment, after: Moment) -> list[str]:
+    shared = before.small.shared.entries
+    names = [name for name, data in shared.items() if after.small.shared.entries[name] != data]
+    names += changed(before.marks, after.marks)
+    return [f"state[{name!r}]" for name in dict.fromkeys(names)] + _own_changes(
+        before.small.own, after.small.own
+    )
+
+
+class Habits:
+    def __init__(self, state: ProtectedState, say: Callable[[str], None]) -> None:
+        self.known = Wish.NONE if state.is_replicated else Wish.UNREPLICATED
+        self.proved: set[str] = set()
+        """The places of collectives that a step has run past, to its end, without changing any state."""
+        self._state, self._say = state, say
+        self._first_wait: Moment | None = None
+        self._waits: dict[str, bool] = {}
+        """The places of this step's collectives since its commit, and whether each is a pause."""
+
+    @property
+    def is_replicated(self) -> bool:
+        return not self.known & (Wish.UNREPLICATED | Wish.CHANGES_EARLY)
+
+    def learn(self, wishes: Wish) -> None:
+        self.known |= wishes & LASTING
+
+    def _note(self, habit: Wish, names: list[str]) -> None:
+        if names and not self.known:
+            when, cure = _ADVICE[habit]
+            self._say(
+                f"{names[0]} changes {when}, so all state is now copied to a snapshot on every step. "
+                f"To save that cost, {cure}."
+            )
+        if names:
+            self.known |= habit
+
+    def is_spoiled(self, start: Moment) -> bool:
+        """Whether large state has changed since the step began. Call this at the commit, or instead of it."""
+        names = [f"state[{name!r}]" for name in changed(start.marks, self._state.marks())]
+        self._note(Wish.CHANGES_EARLY, names)
+        return bool(names)
+
+    def committed(self) -> None:
+        self._first_wait = None
+        self._waits.clear()
+
+    def waiting(self, place: str, *, is_pause: bool, small: Callable[[], Small]) -> None:
+        """A collective is about to be issued after the commit."""
+        if self._first_wait is None and not self.known & Wish.CHANGES_AFTER_WAIT:
+            self._first_wait = Moment(small(), self._state.marks())
+        self._waits[place] = is_pause
+
+    def judge(self, voted: Own, end: Moment, *, was_cut: bool) -> Holding:
+        """A committed step is over. `was_cut` says that a fault kept some of it from running."""
+        self._note(Wish.CHANGES_LATE, _own_changes(voted, end.small.own))
+        if self._first_wait is not None:
+            self._note(Wish.CHANGES_AFTER_WAIT, _changes(self._first_wait, end))
+        if not was_cut:
+            self.proved.update(self._waits)
+            return Holding.WHOLE
+        unproved = [is_pause for place, is_pause in self._waits.items() if place not in self.proved]
+        if self.known & Wish.CHANGES_AFTER_WAIT or not self._waits or not all(unproved):
+            return Holding.NOTHING
+        return Holding.LIKELY if unproved else Holding.WHOLE

@@ -1,0 +1,233 @@
+"""`cr.init`, and the job that it returns."""
+
+import os
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from datetime import timedelta
+from numbers import Integral
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from closeranks._compat.c10d import all_groups
+from closeranks._compat.device_libraries import library_of, prepare_environment
+from closeranks._compat.dtensors import local_of
+from closeranks.backend import registration
+from closeranks.backend.devices import CPU, accelerator_type, default_device
+from closeranks.backend.group import StableGroup
+from closeranks.backend.network import Network, current_network, install
+from closeranks.backend.options import BackendOptions
+from closeranks.backend.set_up import RESULT_LIMIT, SetUpError
+from closeranks.control import environment
+from closeranks.control.client import connect
+from closeranks.control.messages import Paused
+from closeranks.groups import GroupOptions, Groups, job_groups, set_current_groups
+from closeranks.recorder import Recorder
+from closeranks.state.feed import Feed
+from closeranks.state.protected import ProtectedState
+from closeranks.training.guarded import GuardedLoop
+from closeranks.training.loop import Loop
+from closeranks.training.replicate import WrapperWatch, check_wrappers
+from closeranks.training.seat import Seat
+from closeranks.training.step import Step
+
+_DEFAULT_TIMEOUT = timedelta(minutes=30)
+
+
+class Job:
+    """This process's part in a training job. `cr.init` makes it."""
+
+    def __init__(self, groups: Groups, device: torch.device, seat: Seat | None) -> None:
+        self.groups, self.device = groups, device
+        self.rank: int = groups.world.rank()
+        self.world_size: int = groups.world.size()
+        self.is_replacement = seat is not None and seat.is_replacement
+        """Whether this process took over a seat. If so, skip the set-up's side effects."""
+        self._seat = seat
+        self._wrappers = WrapperWatch()
+        self._loop: Loop | None = None
+        self._is_paused = False
+
+    def steps(
+        self,
+        n: int | None = None,
+        *,
+        state: Mapping[str, Any],
+        data: Iterable[Any] | None = None,
+        microbatches: int = 1,
+    ) -> Iterator[Step]:
+        """Yield steps 0 to `n` - 1, or until `break`. After a fault, a step may be yielded again.
+
+        `state` maps names to all that a step depends on: anything with `state_dict` and `load_state_dict`.
+        `data` is read pass after pass, `microbatches` batches to a step. A job has one loop.
+        """
+        if self._loop is not None:
+            raise RuntimeError(
+                "job.steps was called a second time, but a job has one loop. It runs through the data as "
+                "often as needed: use step.epoch for the pass, and step.index for phases."
+            )
+        if n is not None:
+            _check_count("n", n, 0)
+        _check_count("microbatches", microbatches, 1)
+        if data is None and microbatches != 1:
+            raise ValueError(f"microbatches={microbatches} needs data=")
+        wrappers = self._wrappers.stop()
+        feed = None if data is None else Feed(data, microbatches, self.device)
+        protected = ProtectedState(state, feed, wrappers, device=self.device, world_size=self.world_size)
+        if self._seat is None:
+            network = current_network()
+            self._loop = Loop(protected, wrappers, n, network and network.recorder)
+        else:
+            check_wrappers(wrappers, {id(p) for entry in protected.modules for p in entry.parameters})
+            _check_recoverable(self._seat, protected)
+            self._loop = GuardedLoop(protected, wrappers, n, self._seat)
+        return self._loop.run()
+
+    def pause(self, reason: str = "") -> AbstractContextManager[None]:
+        """Long work on purpose, such as evaluation or saving: no hang or straggler verdict meanwhile.
+
+        A fault cuts it short, and it is not run again. It leaves the random generators as it found them.
+        """
+        caller = sys._getframe(1)
+        return self._pause(str(reason), f"{caller.f_code.co_filename}:{caller.f_lineno}")
+
+    @contextmanager
+    def _pause(self, reason: str, site: str) -> Iterator[None]:
+        if self._is_paused:
+            yield
+            return
+        client, loop = connect(), self._loop
+        self._is_paused = True
+        if client is not None:
+            client.send(Paused(reason or "paused"))
+        try:
+            with loop.pause(reason, site) if loop is not None and loop.is_running else nullcontext():
+                yield
+        finally:
+            self._is_paused = False
+            if client is not None:
+                client.send(Paused(None))
+
+    def __repr__(self) -> str:
+        return f"Job(rank={self.rank}, world_size={self.world_size}, device={str(self.device)!r})"
+
+
+def _check_count(name: str, value: object, least: int) -> None:
+    if not isinstance(value, Integral) or isinstance(value, bool):
+        raise TypeError(f"{name} must be a whole number, not {value!r}")
+    if int(value) < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}")
+
+
+def _check_recoverable(seat: Seat, state: ProtectedState) -> None:
+    for group in all_groups():
+        if not isinstance(group, StableGroup) and group.size() > 1:
+            raise ValueError(
+                f"a group was made with backend={dist.get_backend(group)!r}, and could not survive a fault. "
+                "Leave backend= out: every closeranks group takes CPU tensors too."
+            )
+    _, tensors = state.bulk()
+    for device in {local_of(tensor).device for tensor in tensors} - {CPU, state.device}:
+        raise ValueError(f"some state is on {device}, but this rank runs on {state.device}. Use job.device.")
+    assert seat.network.set_up is not None
+    for call in seat.network.set_up.unrestored({tensor.untyped_storage().data_ptr() for tensor in tensors}):
+        problem = (
+            f"the result of the set-up's {call} is too large to keep for a replacement (over "
+            f"{RESULT_LIMIT >> 20} MB), and is not in state=."
+        )
+        if seat.is_replacement:
+            raise SetUpError(problem)
+        seat.notice(f"{problem} The job will not survive the loss of this rank.")
+
+
+def init(
+    *,
+    tp: int = 1,
+    cp: int = 1,
+    ep: int = 1,
+    pp: int = 1,
+    gtp_remat: int = 1,
+    replicas: int = 1,
+    expt_tp: int | None = None,
+    expt_gtp_remat: int = 1,
+    only: Iterable[str] | None = None,
+    options: Mapping[str, GroupOptions] | None = None,
+    device: str | None = None,
+    timeout: timedelta = _DEFAULT_TIMEOUT,
+    symmetric_memory: bool = False,
+) -> Job:
+    """Join the job, and initialise torch's default group. A spare waits in here until it gets a seat.
+
+    The sizes are those of the grid's axes, and dp takes what remains. `only` names the groups to make, and
+    `options` gives any of them its own. `device` is a type, such as "cpu"; by default it is the host's
+    accelerator, if it has one.
+    """
+    if dist.is_initialized():
+        raise RuntimeError(
+            "cr.init initialises torch.distributed itself, so call it once, and not init_process_group"
+        )
+    if not isinstance(timeout, timedelta):
+        raise TypeError(f"timeout must be a datetime.timedelta, not {timeout!r}")
+    device_type = _device_type(device)
+    client = connect()
+    seat = Seat(client, device_type, timeout) if client and not environment.wants_stock_backend() else None
+    chosen = seat.device if seat else _own_device(device_type)
+    if chosen.type != "cpu":
+        torch.accelerator.set_device_index(chosen.index)
+    _init_default_group(seat, chosen, timeout, BackendOptions(symmetric_memory=symmetric_memory))
+    groups = job_groups(
+        tp=tp,
+        cp=cp,
+        ep=ep,
+        pp=pp,
+        gtp_remat=gtp_remat,
+        replicas=replicas,
+        expt_tp=expt_tp,
+        expt_gtp_remat=expt_gtp_remat,
+        only=only,
+        options=options,
+        timeout=timeout,
+        device_type=chosen.type,
+    )
+    set_current_groups(groups)
+    return Job(groups, chosen, seat)
+
+
+def _device_type(asked: str | None) -> str:
+    available = accelerator_type()
+    if asked is None or str(asked) in ("cpu", available):
+        return str(asked or available or "cpu")
+    raise ValueError(f"device={asked!r}: this host has {'cpu and ' + available if available else 'only cpu'}")
+
+
+def _own_device(device_type: str) -> torch.device:
+    device = CPU if device_type == "cpu" else default_device()
+    if device.type != device_type:
+        raise RuntimeError(
+            f"this host has fewer {device_type} devices than ranks; or call cr.init(device='cpu')"
+        )
+    return device
+
+
+def _init_default_group(
+    seat: Seat | None, device: torch.device, timeout: timedelta, options: BackendOptions
+) -> None:
+    registration.register()
+    backend, place = registration.NAME, {}
+    if seat is not None:
+        seat.network.default_options = options
+        # A prefix for each term, so that a newcomer's set-up finds nothing of the first run's in the store.
+        store: dist.Store = dist.PrefixStore(f"script/{seat.first_term}", seat.store())
+        place = {"store": store, "rank": seat.rank, "world_size": seat.world_size}
+    elif environment.wants_stock_backend():
+        backend = "gloo" if device.type == "cpu" else f"cpu:gloo,{device.type}:{library_of(device)}"
+    else:
+        prepare_environment(recoverable=False)
+        install(Network(device, Recorder())).default_options = options
+    if "WORLD_SIZE" not in os.environ:
+        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            os.environ.setdefault(name, "lo")
+        place = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+    dist.init_process_group(backend, timeout=timeout, **place)

@@ -1,0 +1,64 @@
+"""How far a rank has got, and what it holds to go on from."""
+
+from dataclasses import dataclass
+
+import msgspec
+
+from closeranks.membership.messages import Holding, Repeats, Standing
+from closeranks.state.protected import Own, ProtectedState, Small
+from closeranks.state.records import Records
+from closeranks.training.habits import Habits, Moment
+from closeranks.training.keeping import Keeper
+from closeranks.training.votes import Wish
+
+
+@dataclass
+class Progress:
+    state: ProtectedState
+    records: Records
+    keeper: Keeper
+    habits: Habits
+    reached: int = -1
+    """How many steps are known here to have committed, or -1 for a newcomer that has no state yet."""
+    holding: Holding = Holding.NOTHING
+    start: Moment | None = None
+    """The small state when step `reached` began, and the marks of the large."""
+    repeats: Repeats = ()
+    repeats_term: int = -1
+
+    def record(self, step: int, own: Own, *, final: bool) -> None:
+        self.records.write(step, msgspec.msgpack.encode(own), final=final)
+
+    def recorded(self, step: int) -> Own:
+        return msgspec.msgpack.decode(self.records.read(step), type=Own)
+
+    def arrive(self, step: int, start: Moment, holding: Holding = Holding.WHOLE) -> None:
+        """The rank stands at the start of `step`."""
+        self.reached, self.start, self.holding = step, start, holding
+        if holding is not Holding.NOTHING:
+            self.record(step, start.small.own, final=True)
+
+    def now(self) -> Moment:
+        return Moment(self.state.small(), self.state.marks())
+
+    @property
+    def small(self) -> Small:
+        assert self.start is not None
+        return self.start.small
+
+    def standing(self, *, voting: bool = False, closing: bool = False) -> Standing:
+        habits = self.habits
+        return Standing(
+            reached=self.reached,
+            voting=voting,
+            holding=self.holding,
+            records=self.records.steps(),
+            snapshots=self.keeper.snapshots.steps(),
+            replicated=habits.is_replicated,
+            changes_late=bool(habits.known & Wish.CHANGES_LATE),
+            untried=self.reached == 1,
+            begun=self.records.begun(),
+            repeats=self.repeats,
+            repeats_term=self.repeats_term,
+            closing=closing,
+        )

@@ -1,0 +1,90 @@
+"""A rank's way from a fault to the first step of a new term."""
+
+import time
+import traceback
+from collections.abc import Callable
+
+import torch
+
+from closeranks._compat.default_group import default_group
+from closeranks.backend.errors import FaultError
+from closeranks.membership.messages import Holding, Plan, Running, Source
+from closeranks.state.feed import ReplayError
+from closeranks.state.protected import Small
+from closeranks.training import handover
+from closeranks.training.progress import Progress
+from closeranks.training.seat import Seat
+
+
+class _Stopwatch:
+    def __init__(self, started: float) -> None:
+        self.phases: dict[str, float] = {}
+        self._last = started
+
+    def lap(self, phase: str) -> None:
+        now = time.monotonic()
+        self.phases[phase] = self.phases.get(phase, 0.0) + now - self._last
+        self._last = now
+
+
+def recover(seat: Seat, progress: Progress, confirm: Callable[[], None], *, closing: bool) -> Plan:
+    """Returns when every rank stands at the start of the plan's step. Another fault only starts it again.
+
+    `confirm` is the vote that proves it. `closing` says that this rank has left the loop.
+    """
+    is_newcomer = progress.reached < 0
+    watch = _Stopwatch(seat.seated_at if is_newcomer else time.monotonic())
+    if is_newcomer:
+        watch.lap("set-up")
+    left_at = progress.reached
+    while True:
+        plan = seat.ask(Plan, lambda: progress.standing(closing=closing and progress.reached == left_at))
+        watch.lap("agreement")
+        try:
+            seat.begin_term(plan.term)
+            watch.lap("communicators")
+            if seat.device.type != "cpu":  # Kernels of the old term may still be writing.
+                torch.accelerator.synchronize()
+            _restore(seat, progress, plan, watch)
+            confirm()
+        except FaultError:
+            continue
+        watch.lap("confirmation")
+        seat.client.send(Running(plan.term, watch.phases))
+        return plan
+
+
+def _restore(seat: Seat, progress: Progress, plan: Plan, watch: _Stopwatch) -> None:
+    progress.repeats, progress.repeats_term = plan.repeats, plan.term
+    try:
+        small = _restore_bulk(seat, progress, plan)
+        watch.lap("state")
+        progress.state.go_to(plan.step, small)
+        watch.lap("data")
+    except (FaultError, torch.AcceleratorError):
+        raise
+    except ReplayError as error:
+        seat.end_job(str(error))
+    except Exception:  # The next newcomer would fail in the same way.
+        seat.end_job(f"its state could not be restored.\n{traceback.format_exc()}")
+    progress.records.discard_after(plan.step)
+    progress.keeper.snapshots.discard_after(plan.step)
+    progress.arrive(plan.step, progress.now())
+
+
+def _restore_bulk(seat: Seat, progress: Progress, plan: Plan) -> Small:
+    state, wire = progress.state, seat.wire
+    assert wire is not None
+    donor = plan.donors.get(seat.rank)
+    if plan.source is Source.PEER and donor is None:
+        for needy in sorted(rank for rank, giver in plan.donors.items() if giver == seat.rank):
+            handover.give(wire, default_group(), needy, state, progress.small.shared, progress.habits.proved)
+        return progress.small
+    if progress.reached == plan.step and progress.holding is Holding.WHOLE:
+        return progress.small
+    progress.holding = Holding.NOTHING
+    if donor is None:
+        return progress.keeper.snapshots.restore(plan.step, state)
+    parcel = handover.take(wire, default_group(), donor, state)
+    progress.habits.proved |= parcel.proved
+    return Small(progress.recorded(plan.step), parcel.shared)

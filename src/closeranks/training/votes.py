@@ -1,0 +1,74 @@
+"""One vote over all ranks."""
+
+import struct
+from enum import IntEnum, IntFlag, auto
+from typing import NamedTuple
+
+from closeranks.backend.wire import Wire
+
+_BALLOT = struct.Struct("!BqqQ")
+_LANE = "vote"
+
+
+class Question(IntEnum):
+    OPEN = auto()
+    """May the loop run in this term?"""
+    COMMIT = auto()
+    YIELD = auto()
+    """Has everyone reached the point between two steps at which a rank gives up its seat?"""
+    CLOSE = auto()
+
+
+class Wish(IntFlag):
+    """What a vote tells all ranks, if any rank says it."""
+
+    NONE = 0
+    SNAPSHOT = auto()
+    """Take one when the next step begins."""
+    YIELD = auto()
+    """A rank gives up its seat before the next step."""
+    STOP = auto()
+    """Save a checkpoint and exit before the next step."""
+    # The rest hold for good; see `Habits`.
+    CHANGES_EARLY = auto()
+    CHANGES_LATE = auto()
+    CHANGES_AFTER_WAIT = auto()
+    UNREPLICATED = auto()
+
+
+class Motion(NamedTuple):
+    question: Question
+    step: int
+    attempt: int = 0
+
+    def __str__(self) -> str:
+        if self.question is Question.CLOSE:
+            return f"has left the loop after {self.step} steps"
+        return f"{'commits' if self.question is Question.COMMIT else 'is about to begin'} step {self.step}"
+
+
+class DisagreementError(RuntimeError):
+    """The ranks are not in the same step, which is a bug in the script."""
+
+
+def vote(wire: Wire, rank: int, size: int, motion: Motion, wishes: Wish) -> Wish:
+    """Returns, with everyone's wishes, only if every rank has voted for the same motion.
+
+    In each round a rank passes on all that it has heard, twice as far as in the round before. The term is
+    part of the wire's handshake.
+    """
+    heard = bytearray(_BALLOT.size)
+    distance = 1
+    while distance < size:
+        source = (rank - distance) % size
+        wire.send((rank + distance) % size, _LANE, _BALLOT.pack(*motion, wishes))
+        wire.receive_into(source, _LANE, heard)
+        question, step, attempt, theirs = _BALLOT.unpack(heard)
+        if (question, step, attempt) != motion:
+            raise DisagreementError(
+                f"it {motion}, while rank {source} {Motion(Question(question), step, attempt)}. "
+                "Every rank must run the same steps, and break at the same one."
+            )
+        wishes |= theirs
+        distance *= 2
+    return wishes

@@ -1,0 +1,59 @@
+"""What a spare does while it waits, so that a recovery does not have to."""
+
+import gc
+import os
+from datetime import timedelta
+from importlib import import_module
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from closeranks._compat.device_libraries import DeviceLibrary
+from closeranks.state.generators import Generators
+
+_LAZY_IMPORTS = ("torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor", "torch.profiler")
+
+
+def warm_up(device_type: str, index: int | None) -> None:
+    """Import what torch imports on first use, and load the device's libraries if the device is known."""
+    for name in _LAZY_IMPORTS:
+        import_module(name)
+    device = torch.device("cpu") if index is None else torch.device(device_type, index)
+    if index is not None:
+        torch.accelerator.set_device_index(index)
+    generators = Generators.capture(device)
+    _train_a_little(device)
+    if index is not None:
+        _load_collective_library(device)
+        torch.accelerator.synchronize()
+        torch.get_device_module(device).empty_cache()
+    generators.restore(device)
+    gc.collect()  # A full collection takes a tenth of a second, and would otherwise be due in the set-up.
+
+
+def _train_a_little(device: torch.device) -> None:
+    """A device loads each kernel when it is first launched, so this uses the commonest layers."""
+    with torch.enable_grad():
+        model = nn.Sequential(
+            nn.Embedding(64, 64), nn.TransformerEncoderLayer(64, 2, 64, activation="gelu", batch_first=True)
+        ).to(device)
+        optimizer = torch.optim.AdamW(model.parameters())
+        tokens = torch.zeros(4, 32, dtype=torch.long, device=device)
+        nn.functional.cross_entropy(model(tokens).flatten(0, 1), tokens.flatten()).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+
+
+def _load_collective_library(device: torch.device) -> None:
+    """A process's first communicator takes several times as long as a later one."""
+    DeviceLibrary(
+        dist.HashStore(),
+        ranks=[0],
+        rank=0,
+        name=f"warm-up-{os.getpid()}",
+        device=device,
+        timeout=timedelta(minutes=5),
+        options=None,
+        recoverable=True,
+    ).shutdown()
