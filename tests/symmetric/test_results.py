@@ -12,11 +12,13 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from closeranks.backend.options import BackendOptions
+from closeranks.backend.symmetric import choice, ordered
 from tests.ranks import run_ranks
 from tests.symmetric import cases
 from tests.symmetric.cases import SMALL_BUFFER, communicator_of, symmetric_group
+from tests.symmetric.processes import needs_x86
 
-pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="symmetric memory needs x86-64")
+pytestmark = needs_x86
 
 
 def _results():
@@ -33,6 +35,8 @@ def _results():
     group = symmetric_group()
     cases.compare_with_gloo(group, gloo, 60)
     cases.check_order_of_sums(group)
+    choice.symmetric = ordered.build  # As after a recovery that has split the group over hosts.
+    cases.check_order_of_sums(symmetric_group())
 
 
 def test_results_equal_gloos_with_more_ranks_than_cores():

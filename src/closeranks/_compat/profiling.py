@@ -4,12 +4,13 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+from torch._C._autograd import _profiler_enabled
 
 _NOTHING = nullcontext()
 
 
 def labelled(operation: str) -> AbstractContextManager[Any]:
     """`closeranks overlap` attributes what is launched inside to this collective."""
-    if torch.autograd._profiler_enabled():
+    if _profiler_enabled():
         return torch.profiler.record_function(f"closeranks:{operation}")
     return _NOTHING

@@ -10,7 +10,7 @@ from typing import Literal
 
 import msgspec
 import torch
-from torch.distributed import PrefixStore
+import torch.distributed as dist
 
 from closeranks._compat.zero_cta import has_zero_cta
 from closeranks.backend.communicator import Blueprint, Communicator
@@ -70,7 +70,7 @@ def symmetric(blueprint: Blueprint) -> Communicator | None:
     outcome: Neighbours | str = f"it has more than {MAX_MEMBERS} ranks"
     first_path = None
     if blueprint.size <= MAX_MEMBERS:
-        outcome, first_path = _meet(replace(blueprint, store=PrefixStore("symmetric", blueprint.store)))
+        outcome, first_path = _meet(replace(blueprint, store=dist.PrefixStore("symmetric", blueprint.store)))
     if blueprint.recoverable:
         path: _Path = "default" if isinstance(outcome, str) else "shared"
         _first_paths[blueprint.name, blueprint.ranks] = first_path or path

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -33,8 +33,8 @@ def use_symmetric_memory(modules: Iterable[nn.Module], group: dist.ProcessGroup)
     route = _routes[group]
     for module in modules:
         if isinstance(module, FSDPModule):
-            module.set_custom_all_gather(_AllGather(route))
-            module.set_custom_reduce_scatter(_ReduceScatter(route))
+            module.set_custom_all_gather(cast(Any, _AllGather(route)))
+            module.set_custom_reduce_scatter(cast(Any, _ReduceScatter(route)))
 
 
 class _Route:

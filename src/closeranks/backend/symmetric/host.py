@@ -24,7 +24,10 @@ from closeranks.backend.threads import in_background
 from closeranks.backend.work import Work
 
 _SMALL = 64 << 10
-_NUMPY_TYPES = {torch.float32: np.dtype(np.float32), torch.float64: np.dtype(np.float64)}
+_NUMPY_TYPES: dict[torch.dtype, Any] = {
+    torch.float32: np.dtype(np.float32),
+    torch.float64: np.dtype(np.float64),
+}
 # The address space as one buffer, which is the cheapest way from an address to an array.
 _ORIGIN = 4096
 _MEMORY = memoryview((ctypes.c_char * (1 << 62)).from_address(_ORIGIN))

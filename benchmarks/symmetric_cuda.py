@@ -1,0 +1,114 @@
+"""An all-gather through CUDA symmetric memory, beside plain device copies and torch's symmetric memory.
+
+    python benchmarks/symmetric_cuda.py [--ranks 2 4] [--megabytes 128]
+
+Each rank takes a GPU of its own if there are enough, and otherwise all share the first. In "plain copies"
+each rank fills the same output from its own input, at the same time as the others and without signals.
+"""
+
+import argparse
+import os
+import statistics
+import tempfile
+import time
+from functools import partial
+
+import torch
+import torch.distributed as dist
+import torch.multiprocessing
+
+from closeranks.backend.options import BackendOptions
+from closeranks.backend.symmetric.pool import Pool
+
+PLAIN = "plain copies"
+REPEATS, ROUNDS = 20, 5
+
+
+def slowest(call):
+    torch.cuda.synchronize()
+    dist.barrier()
+    start = time.perf_counter()
+    for _ in range(REPEATS):
+        call()
+    torch.cuda.synchronize()
+    seconds = torch.tensor((time.perf_counter() - start) / REPEATS)
+    dist.all_reduce(seconds, dist.ReduceOp.MAX)
+    return seconds.item()
+
+
+def torchs_gather(output, source):
+    import torch.distributed._symmetric_memory as symm_mem
+
+    shared = symm_mem.empty(len(source), dtype=source.dtype, device=source.device).copy_(source)
+    handle = symm_mem.rendezvous(shared, dist.group.WORLD)
+
+    def gather():
+        handle.barrier()
+        for peer, row in enumerate(output):
+            row.copy_(handle.get_buffer(peer, source.shape, source.dtype))
+        handle.barrier()
+
+    return gather
+
+
+def contenders(output, source):
+    def gather(target, ours, **options):
+        group = dist.new_group(
+            backend="closeranks", pg_options=BackendOptions(symmetric_memory=True, **options)
+        )
+        return partial(dist.all_gather_into_tensor, target.view(-1), ours, group=group)
+
+    pooled = Pool(source.device).empty(output.shape, output.dtype)
+    ours = pooled[dist.get_rank()].copy_(source)
+    yield PLAIN, lambda: [row.copy_(source) for row in output], None
+    yield "closeranks, any tensors", gather(output, source), output
+    yield (
+        "closeranks, any tensors, in one chunk",
+        gather(output, source, buffer_bytes=2 * len(source)),
+        output,
+    )
+    yield "closeranks, input in symmetric memory", gather(output, ours), output
+    yield "closeranks, in place as under FSDP2", gather(pooled, ours), pooled
+    yield "torch's symmetric memory", torchs_gather(output, source), output
+
+
+def rank_main(rank, size, folder, megabytes):
+    is_shared = torch.cuda.device_count() < size
+    if is_shared:
+        os.environ |= {"NCCL_HOSTID": f"rank{rank}", "NCCL_IB_DISABLE": "1", "NCCL_RAS_ENABLE": "0"}
+        os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
+    os.environ["LOCAL_RANK"] = str(0 if is_shared else rank)
+    torch.cuda.set_device(0 if is_shared else rank)
+    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=size)
+    source = torch.full((megabytes << 20,), rank, dtype=torch.uint8, device="cuda")
+    output, times = source.repeat(size, 1), {}
+    for name, call, result in contenders(output, source):
+        output.zero_()
+        slowest(call)
+        assert result is None or all(row.eq(peer).all() for peer, row in enumerate(result)), name
+        times[name] = statistics.median(slowest(call) for _ in range(ROUNDS))
+        if rank == 0:
+            print(
+                f"| {size} | {name} | {times[name] * 1e3:.2f} | {times[name] / times[PLAIN]:.2f} |",
+                flush=True,
+            )
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--ranks", type=int, nargs="+", default=[2, 4])
+    parser.add_argument("--megabytes", type=int, default=128, help="for each rank")
+    arguments = parser.parse_args()
+    os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    print("| Ranks | All-gather | ms | Against plain copies |\n|---|---|---|---|", flush=True)
+    for size in arguments.ranks:
+        with tempfile.TemporaryDirectory() as folder:
+            torch.multiprocessing.start_processes(
+                rank_main, (size, folder, arguments.megabytes), size, start_method="fork"
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,132 @@
+"""Results, kernels and overlap, with ranks that share one GPU."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
+
+from closeranks.backend.symmetric import choice, ordered
+from closeranks.backend.symmetric.board import LEAD
+from closeranks.backend.symmetric.fsdp import use_symmetric_memory
+from closeranks.overlap import analyze
+from tests.symmetric import cases
+from tests.symmetric.cases import SMALL_BUFFER, communicator_of, symmetric_group
+from tests.symmetric.processes import needs_x86, run_on
+
+pytestmark = [pytest.mark.gpu, needs_x86]
+
+
+def _profiled(action):
+    with torch.profiler.profile() as profile:
+        action()
+        torch.cuda.synchronize()
+    return analyze(profile).collectives
+
+
+def _results(device):
+    group = symmetric_group(buffer_bytes=SMALL_BUFFER)
+    assert communicator_of(group).library == "symmetric+nccl"
+    cases.compare_with_gloo(group, dist.group.WORLD, 120, device)
+    cases.check_order_of_sums(group, device)
+    cases.check_unusual_tensors(group, device)
+    cases.check_other_operations(group, device)
+
+    data = torch.ones(3, 50_000, device=device)
+
+    def move():
+        dist.broadcast(data, 0, group=group)
+        dist.all_gather_into_tensor(data.view(-1), data[group.rank()], group=group)
+        dist.all_gather(list(data), data[group.rank()], group=group)
+
+    moved = _profiled(move)
+    assert all(moved[kind].copies and not moved[kind].kernels for kind in ("broadcast", "all_gather")), moved
+
+    # The host may run ahead of a peer, and by more than the board holds only if it waits.
+    total = torch.zeros(1, device=device)
+    if group.rank():
+        dist.barrier()
+    works = [dist.all_reduce(total, group=group, async_op=True) for _ in range(5)]
+    if not group.rank():
+        assert not works[0].is_completed()
+        dist.barrier()
+    works += [dist.broadcast(total, 0, group=group, async_op=True) for _ in range(3 * LEAD)]
+    assert all(work.wait() for work in works) and total.item() == 0
+    dist.barrier()
+    dist.destroy_process_group(group)
+
+
+def test_results_equal_gloos_and_moving_data_takes_no_kernel():
+    run_on("cuda", _results, 3)
+
+
+def _without_shared_memory(device):
+    choice.symmetric = ordered.build
+    cases.check_order_of_sums(symmetric_group(), device)
+    dist.barrier()
+
+
+def test_a_group_that_was_split_over_hosts_sums_in_the_same_order():
+    run_on("cuda", _without_shared_memory, 3)
+
+
+def _zero_cta(device):
+    library = dist.ProcessGroupNCCL.Options()
+    policy = library.config.cta_policy
+    group = symmetric_group(symmetric_memory=False, zero_cta=True, buffer_bytes=64 << 10, library=library)
+    communicator = communicator_of(group)
+    assert (
+        communicator._library._backend.options.config.cta_policy == dist.ProcessGroupNCCL.NCCL_CTA_POLICY_ZERO
+    )
+    assert library.config.cta_policy == policy
+    assert len(communicator._window.data) == 64 << 10
+    for shape, strided in (((0,), False), ((7,), True), ((40_003,), False), ((33, 129), True)):
+        inputs = cases.numbers(group.rank(), (2, *shape), torch.bfloat16)
+        for kind, reduction in (("all_gather_single", None), ("reduce_scatter_single", dist.ReduceOp.SUM)):
+            got = cases.run(kind, group, inputs.to(device), reduction, 0, strided=strided, async_op=strided)
+            assert torch.equal(got, cases.by_gloo(kind, dist.group.WORLD, inputs, reduction, 0))
+    dist.barrier()
+    dist.destroy_process_group(group)
+
+
+def test_a_zero_cta_group_has_the_policy_and_gathers_through_its_window():
+    run_on("cuda", _zero_cta, 2)
+
+
+class _Block(nn.Linear):
+    """Many products for each parameter, so that even NCCL over sockets leaves the step compute-bound."""
+
+    def forward(self, x):
+        for _ in range(32):
+            x = super().forward(x)
+        return x
+
+
+def _sharded_step(device, symmetric):
+    group = symmetric_group(symmetric_memory=False)
+    model = nn.Sequential(*(_Block(4096, 4096, False, device, torch.bfloat16) for _ in range(6)))
+    for module in (*model, model):
+        fully_shard(module, mesh=DeviceMesh.from_group(group, device))
+    if symmetric:
+        use_symmetric_memory(model.modules(), group)
+    batch = torch.randn(8192, 4096, device=device, dtype=torch.bfloat16)
+
+    def step():
+        model(batch).sum().backward()
+
+    step()
+    collectives = _profiled(lambda: [step() for _ in range(3)])
+    dist.barrier()
+    return collectives
+
+
+@pytest.mark.parametrize("symmetric", [False, True], ids=["default", "symmetric"])
+def test_a_sharded_models_communication_overlaps_its_computation(symmetric):
+    for collectives in run_on("cuda", _sharded_step, 2, symmetric):
+        gather, scatter = collectives["all_gather"], collectives["reduce_scatter"]
+        for name, each in collectives.items():
+            print(name, each.kernels, each.copies, each.device_us, each.exposed_us, each.overlap)
+        assert scatter.kernels and scatter.overlap > 0.3
+        assert gather.overlap > 0.3
+        assert (gather.copies and not gather.kernels) if symmetric else gather.kernels
