@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from closeranks.backend.options import BackendOptions
     from closeranks.groups import Grid, GroupFallbackWarning, GroupOptions, Groups, log_config, resolve_groups
     from closeranks.state import Replicated, Sharded
-    from closeranks.training import Job, Step, init, replicate
+    from closeranks.training import Job, Step, init, replicate, shard
 
 __version__ = "0.1.0"
 __all__ = [
@@ -32,6 +32,7 @@ __all__ = [
     "overlap",
     "replicate",
     "resolve_groups",
+    "shard",
     "transport",
     "weights",
 ]
@@ -42,7 +43,7 @@ _HOMES = {
     "backend.options": ("BackendOptions",),
     "groups": ("Grid", "GroupFallbackWarning", "GroupOptions", "Groups", "log_config", "resolve_groups"),
     "state": ("Replicated", "Sharded"),
-    "training": ("Job", "Step", "init", "replicate"),
+    "training": ("Job", "Step", "init", "replicate", "shard"),
 }
 
 

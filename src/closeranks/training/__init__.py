@@ -9,6 +9,7 @@ recovery.py   from a fault to the next term       handover.py  large state, from
 
 from closeranks.training.job import Job, init
 from closeranks.training.replicate import replicate
+from closeranks.training.shard import shard
 from closeranks.training.step import Step
 
-__all__ = ["Job", "Step", "init", "replicate"]
+__all__ = ["Job", "Step", "init", "replicate", "shard"]
