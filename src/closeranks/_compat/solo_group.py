@@ -15,6 +15,8 @@ from torch.distributed import distributed_c10d as c10d
 
 from closeranks._compat.default_group import default_group
 
+from closeranks._compat.compiler import never_compiled
+
 _NAME = "closeranks_solo"
 _BACKEND = "solo"
 
@@ -54,6 +56,7 @@ def _check_reduction(options: Any) -> None:
         raise NotImplementedError("PREMUL_SUM on an axis that is off: multiply the tensor, then use SUM")
 
 
+@never_compiled
 class _Collectives:
     """Every collective over one rank is a copy or nothing. Names that differ by version are all here."""
 
@@ -98,6 +101,7 @@ class _Collectives:
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
 
 
+@never_compiled
 class _Solo(_Collectives, dist.ProcessGroup):  # type: ignore[misc]
     def getBackendName(self) -> str:
         return _BACKEND

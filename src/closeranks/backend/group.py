@@ -11,6 +11,7 @@ from torch import Tensor
 
 from closeranks._compat.c10d import declare_device
 from closeranks._compat.callers import batch_length
+from closeranks._compat.compiler import never_compiled
 from closeranks.backend.arguments import check, general
 from closeranks.backend.link import Link
 from closeranks.backend.operations import Kind, Operation
@@ -27,6 +28,7 @@ def _flat(nested: Sequence[Any]) -> Sequence[Tensor]:
     return [tensor for item in nested for tensor in _listed(item)]
 
 
+@never_compiled
 class _Calls:
     """Where torch's versions differ in a method's name, all the names are here."""
 
@@ -128,6 +130,7 @@ class _Calls:
     reduce_scatter_single_coalesced = reduce_scatter_tensor_coalesced = reduce_scatter_single
 
 
+@never_compiled
 class StableGroup(_Calls, dist.ProcessGroup):  # type: ignore[misc]
     """Stays the same object while its communicator is swapped, so DDP, FSDP2 and DeviceMesh never notice."""
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.futures import Future
 
 from closeranks._compat.callers import in_object_collective
+from closeranks._compat.compiler import never_compiled
 from closeranks.backend.errors import FaultError
 from closeranks.backend.operations import Kind, Operation
 
@@ -33,6 +34,7 @@ class Owner(Protocol):
     def trouble(self, work: "Work", error: Exception) -> None: ...
 
 
+@never_compiled
 class Work(dist.Work):
     """Ends once, by `complete` or by `fail`, whichever comes first, from any thread.
 
