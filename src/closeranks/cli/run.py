@@ -10,6 +10,7 @@ import typer
 from closeranks.diagnosis.terminal import safe_text
 from closeranks.launcher import arguments
 from closeranks.launcher.config import Config, LaunchError
+from closeranks.launcher.watch.settings import Policy
 
 CONTEXT_SETTINGS = {"allow_interspersed_args": False}
 
@@ -37,6 +38,24 @@ def configure(
             "--heartbeat-timeout", "--heartbeat_timeout", help="Seconds after which a frozen worker is lost."
         ),
     ] = 3.0,
+    stragglers: Annotated[
+        Policy, typer.Option(help="replace gives the seat of a rank that stays slow to a spare.")
+    ] = Policy.REPORT,
+    hang_timeout: Annotated[
+        float | None,
+        typer.Option(
+            "--hang-timeout",
+            "--hang_timeout",
+            metavar="SECONDS",
+            help="Replace a rank that the others have waited for this long. By default 60 s or 20 steps.",
+        ),
+    ] = None,
+    http_address: Annotated[
+        str,
+        typer.Option(
+            metavar="[HOST:]PORT", help="For status, evict and orchestrators, or off. Needs --run-dir."
+        ),
+    ] = "127.0.0.1:0",
     backend: Annotated[
         arguments.Backend, typer.Option(help="stock: torch's own groups, with recovery off.")
     ] = arguments.Backend.CLOSERANKS,
@@ -109,6 +128,7 @@ def configure(
         run_dir=run_dir and run_dir.absolute(),
         console=arguments.console(redirects, tee, local_ranks_filter, has_logs=run_dir is not None),
         fork=start_method is not arguments.StartMethod.SPAWN,
+        watch=arguments.watch(stragglers, hang_timeout, http_address),
         share_gpu=share_gpu,
         stock_backend=backend is arguments.Backend.STOCK,
         strict_groups=strict_groups,

@@ -13,6 +13,7 @@ from closeranks.launcher.journal import Journal
 from closeranks.launcher.narrator import Narrator, sentence
 from closeranks.launcher.process import Process
 from closeranks.launcher.variables import Placement, seat_variables
+from closeranks.launcher.watch.watch import Watch
 from closeranks.launcher.workers import Workers, until
 from closeranks.membership.host import Action, Host, Kill, Promote, Say, Send, Start, Tell
 from closeranks.membership.messages import (
@@ -49,16 +50,18 @@ class Agent:
         children: Children,
         journal: Journal,
         send: Callable[[FromHost], None],
+        post: Callable[[str | None, bytes], None],
     ) -> None:
         self.config, self.placement, self.journal = config, placement, journal
         self.host = Host(Roster(config.ranks_per_host, share_devices=config.share_gpu), spares=config.spares)
         self.workers = Workers(config, children, journal, self._on_message, self._on_exit)
         self.narrator = Narrator(config, journal)
-        self._send = send
+        self.send = send
         self._end: asyncio.Future[End] = asyncio.get_running_loop().create_future()
         self._signals: list[int] = []
         self._endings: dict[int, Ending] = {}
         self._evidence: list[Recording] = []
+        self.watch = Watch(self, post)
 
     async def run(self) -> int:
         """Serve until the job has ended and its workers have had their grace. Returns the exit code."""
@@ -71,6 +74,7 @@ class Agent:
             )
             now = time.monotonic()
             self._probe(now)
+            self.watch.tick(now)
             if now > save_at and not self.journal.is_behind:
                 save_at = now + _SAVE_RINGS_SECONDS
                 for process in self.workers.seated():
@@ -78,6 +82,7 @@ class Agent:
         end = self._end.result()
         await self._wind_down(end)
         self.narrator.job_ended(end)
+        await self.watch.close()
         return end.exit_code
 
     def on_signal(self, number: int) -> None:
@@ -109,6 +114,7 @@ class Agent:
             seated = [self.workers.alive[a.worker] for a in filled if a.worker in self.workers.alive]
             by_spare = [isinstance(action, Promote) for action in filled if isinstance(order, Fence)]
             self.narrator.term_started(order.term, seated, by_spare)
+        self.watch.on_order(order)
 
     def perform(self, actions: list[Action]) -> None:
         for action in actions:
@@ -116,7 +122,7 @@ class Agent:
                 case Start(number, rank):
                     self._start(number, rank)
                 case Send(message):
-                    self._send(message)
+                    self.send(message)
                 case Say(text):
                     self.journal.say(text)
                 case Promote() | Kill() | Tell() if process := self.workers.alive.get(action.worker):
@@ -126,7 +132,7 @@ class Agent:
         try:
             self.narrator.worker_started(self.workers.start(number, rank, self.placement))
         except LaunchError as error:
-            self._send(Fatal(str(error)))
+            self.send(Fatal(str(error)))
 
     def _act_on(self, process: Process, action: Promote | Kill | Tell) -> None:
         match action:

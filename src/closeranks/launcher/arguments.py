@@ -9,6 +9,7 @@ from enum import StrEnum
 from pathlib import Path
 
 from closeranks.launcher.config import Console, LaunchError, Program
+from closeranks.launcher.watch.settings import Policy, WatchSettings, read_flags
 
 MAX_RANKS_PER_HOST = 1024
 _COUNT_DEVICES = "import torch; print(torch.accelerator.device_count())"
@@ -89,6 +90,13 @@ def seconds(flag: str, value: float) -> float:
     if not (math.isfinite(value) and value > 0):
         raise LaunchError(f"{flag} must be a positive number of seconds, not {value}")
     return value
+
+
+def watch(stragglers: Policy, hang_timeout: float | None, http_address: str) -> WatchSettings:
+    try:
+        return read_flags(stragglers, hang_timeout, http_address)
+    except ValueError as error:
+        raise LaunchError(str(error)) from None
 
 
 def console(redirects: str, tee: str, local_ranks: str, *, has_logs: bool) -> Console:

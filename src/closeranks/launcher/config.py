@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
 
+from closeranks.launcher.watch.settings import WatchSettings
+
 DEFAULT_MAX_RESTARTS = 100
 
 
@@ -49,6 +51,7 @@ class Config:
     heartbeat_timeout: float = 3.0
     run_dir: Path | None = None
     console: Console = field(default_factory=Console)
+    watch: WatchSettings = field(default_factory=WatchSettings)
     fork: bool = False
     share_gpu: bool = False
     stock_backend: bool = False

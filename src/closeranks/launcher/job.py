@@ -59,7 +59,10 @@ class _Job:
         placement = Placement(
             host=self._name, address=_LOOPBACK, store_host=config.master_addr, store_port=port
         )
-        self._agent = agent = Agent(config, placement, self._children, journal, self._to_coordinator)
+        self._agent = agent = Agent(
+            config, placement, self._children, journal, self._to_coordinator, self._post
+        )
+        agent.watch.lead(True)
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
                 loop.add_signal_handler(number, agent.on_signal, number)
@@ -85,6 +88,9 @@ class _Job:
 
     def _to_coordinator(self, message: FromHost) -> None:
         asyncio.get_running_loop().call_soon(self._coordinate, message)
+
+    def _post(self, host: str | None, body: bytes) -> None:
+        asyncio.get_running_loop().call_soon(self._agent.watch.on_post, self._name, body)
 
     def _coordinate(self, message: FromHost) -> None:
         for _, order in self._coordinator.handle(self._name, message, time.monotonic()):

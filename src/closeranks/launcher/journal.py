@@ -19,7 +19,7 @@ from closeranks.launcher.output import write_all
 from closeranks.recorder import Ending, RingCopy
 
 FORMAT = 1
-_OF_ONE_RUN = ("run.json", "events.jsonl", "logs", "rings", "torch")
+_OF_ONE_RUN = ("run.json", "events.jsonl", "logs", "rings", "torch", "pace.jsonl")
 
 
 class Journal:
@@ -28,6 +28,8 @@ class Journal:
         self.scratch = [] if self.folder else [Path(tempfile.mkdtemp(prefix="closeranks-"))]
         self.dump_folder = (self.folder or self.scratch[0]).absolute() / "torch"
         self._tasks: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self.listeners: list[Callable[[dict[str, Any]], None]] = []
+        """Each is called with each event, in the agent's thread."""
         self._has_complained = False
         self._said: set[str] = set()
         try:
@@ -77,8 +79,11 @@ class Journal:
         write_all(2, ("closeranks: " + "\n  ".join(lines) + "\n").encode(errors="replace"))
 
     def event(self, name: str, **fields: Any) -> None:
+        event = {"format": FORMAT, "time": time.time(), "event": name, **fields}
+        for listener in self.listeners:
+            listener(event)
         if (folder := self.folder) is not None:
-            line = msgspec.json.encode({"format": FORMAT, "time": time.time(), "event": name, **fields})
+            line = msgspec.json.encode(event)
             self.later(lambda: _append(folder / "events.jsonl", line + b"\n"))
 
     def save_ring(self, copy: RingCopy, ending: Ending | None, stacks: str) -> None:
