@@ -27,3 +27,6 @@ class Watch:
 
     async def close(self) -> None:
         """After the job's last event."""
+
+    def on_message(self, process: object, message: object) -> None:
+        """Whatever a worker says, before the agent acts on it."""
