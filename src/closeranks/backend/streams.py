@@ -31,9 +31,9 @@ def on_stream(stream: torch.Stream) -> Iterator[None]:
 
 
 class _Launch:
-    def __init__(self, work: Work, operation: Operation, stream: torch.Stream, deadline: float) -> None:
+    def __init__(self, work: Work, operation: Operation, stream: torch.Stream, seconds: float) -> None:
         device = stream.device
-        self.deadline = deadline
+        self.deadline = time.monotonic() + seconds
         self.work: Work | None = work
         self.check: Callable[[], None] | None = None
         self.start = torch.Event(device, enable_timing=True)
@@ -92,15 +92,17 @@ class StreamQueue:
         """
         seconds = operation.timeout.total_seconds() if operation.timeout else self._timeout
         stream = torch.accelerator.current_stream(self._device)
+        entry = _Launch(work, operation, self.stream if operation.asynchronous else stream, seconds)
+        # Timed from when the caller's stream gets here, so that the times of two ranks differ by how much
+        # later one arrived, however long the queue is.
+        entry.start.record(stream)
         if operation.asynchronous:
-            self.stream.wait_stream(stream)
+            self.stream.wait_event(entry.start)
             stream = self.stream
         if self._latest is not None:
             stream.wait_event(self._latest)
-        entry = _Launch(work, operation, stream, time.monotonic() + seconds)
         entry.check = check
         with on_stream(stream):
-            entry.start.record(stream)
             launch()
             entry.end.record(stream)
         self._latest = entry.end

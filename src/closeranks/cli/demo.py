@@ -17,7 +17,7 @@ def command(
     text: Annotated[
         Path | None, typer.Option(metavar="FILE", help="What to train on. By default, Python's help topics.")
     ] = None,
-    steps: Annotated[int, typer.Option(min=2)] = 100,
+    steps: Annotated[int, typer.Option(min=2)] = 60,
     gpu: Annotated[bool, typer.Option("--gpu", help="Train on CUDA, with the ranks sharing a GPU.")] = False,
     run_dir: Annotated[Path | None, typer.Option(help="Keep both jobs' run folders here.")] = None,
 ) -> None:

@@ -1,5 +1,9 @@
 """What a worker and its agent tell each other, besides the messages of `membership`."""
 
+import time
+
+from msgspec import field
+
 from closeranks.membership import messages as membership
 from closeranks.membership.messages import Message
 
@@ -63,6 +67,16 @@ class Paused(Message, frozen=True):
     """The worker does long work on purpose, or with None, has finished it."""
 
     reason: str | None
+    at_ns: int = field(default_factory=time.time_ns)
+    """On the recorder's clock, which places the pause in a step."""
+
+
+class Traits(Message, frozen=True):
+    """What an orchestrator may ask of this worker without losing state. Sent before the loop opens."""
+
+    saves_checkpoints: bool = False
+    irreplaceable: str = ""
+    """Why no other process could take the seat, if none could."""
 
 
 class Notice(Message, frozen=True):
@@ -83,5 +97,5 @@ class Refused(Message, frozen=True):
     reason: str
 
 
-Upward = membership.FromWorker | Hello | Borrow | Raised | Leaving | Paused | Notice | Dumped
+Upward = membership.FromWorker | Hello | Borrow | Raised | Leaving | Paused | Traits | Notice | Dumped
 Downward = membership.ToWorker | Welcome | Site | Lent | Vacate | Dump | Refused
