@@ -101,10 +101,12 @@ class Record(Struct, array_like=True, gc=False):
     site: int
     """An index into `Recording.sites`, or -1."""
     issued_ns: int
+    asynchronous: bool = False
+    """The caller did not wait for it at once."""
     outcome: Outcome = Outcome.PENDING
     finished_ns: int | None = None
     device_ns: int | None = None
-    """How long the operation took on the device, where that was measured."""
+    """From when the device came to the operation until it had finished it, where that was measured."""
 
     @property
     def is_p2p(self) -> bool:

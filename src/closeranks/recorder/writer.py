@@ -130,6 +130,7 @@ class Recorder:
         root: int | None = None,
         peer: int | None = None,
         reduction: str | None = None,
+        asynchronous: bool = False,
     ) -> int:
         """Record that an operation is being issued, and return its token.
 
@@ -171,7 +172,7 @@ class Recorder:
             self._end = index + 1
             fields = (
                 index, self._term, self._step, self._attempt, group, seq, op, ins, outs,
-                input_count, output_count, root, peer, reduction, site, time_ns(),
+                input_count, output_count, root, peer, reduction, site, time_ns(), asynchronous,
             )  # fmt: skip
             call = _encode(fields)
             length = len(call)
