@@ -1,0 +1,46 @@
+"""Checksums of all protected state at the start of each step, which `closeranks drill` compares."""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from closeranks.state import codec
+from closeranks.state.layouts import memory_of
+from closeranks.state.protected import ProtectedState
+
+
+def _leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Mapping) and value:
+        for key, item in value.items():
+            yield from _leaves(item, f"{path}[{key!r}]")
+    else:
+        yield path, value
+
+
+def _digest(value: Any) -> str:
+    outline, tensors = codec.flatten(value)
+    hashed = hashlib.blake2b(msgspec.msgpack.encode(outline), digest_size=8)
+    for tensor in tensors:
+        hashed.update(memory_of(tensor).cpu().numpy().data)
+    return hashed.hexdigest()
+
+
+class DigestLog:
+    """Appends a line for each step to the rank's file. A repeated step's later line is the one that counts."""
+
+    def __init__(self, folder: Path, rank: int) -> None:
+        self._path = folder / f"rank{rank}.jsonl"
+
+    def write(self, step: int, state: ProtectedState) -> None:
+        digests = {}
+        if state.feed is not None and state.feed.position is not None:
+            digests["the batch"] = str(state.feed.position.fingerprint)
+        for name, entry in state.entries.items():
+            for path, leaf in _leaves(entry.bulk(), f"state[{name!r}]"):
+                digests[path] = _digest(leaf)
+        line = msgspec.json.encode({"format": 1, "step": step, "digests": digests})
+        with self._path.open("ab") as file:  # On a line of its own, whatever a killed writer left.
+            file.write(b"\n" + line + b"\n")
