@@ -180,6 +180,7 @@ class Link:
                     root=root,
                     peer=peer,
                     reduction=reduction,
+                    asynchronous=operation.asynchronous,
                 )
             )
         return tokens
