@@ -60,7 +60,8 @@ class Chaos:
         if mishap is not None and mishap.rank == self._rank:
             self._due = mishap
             if mishap.moment is Moment.RANDOM and mishap.signal is not None:
-                threading.Timer(self._usual * mishap.fraction, os.kill, (os.getpid(), mishap.signal)).start()
+                delay = self._usual * mishap.fraction
+                threading.Timer(delay, os.kill, (os.getpid(), mishap.signal)).start()
 
     def reach(self, moment: Moment) -> None:
         """A step's mishap happens at its end at the latest, so none comes after the loop."""

@@ -7,9 +7,11 @@ A step passes through three stretches, and a collective that fails means somethi
     between     recovering, closing   it starts the recovery again
 """
 
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,16 +21,19 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from closeranks._compat.ddp import forget_backward
 from closeranks.backend.errors import FaultError
+from closeranks.control import environment
 from closeranks.control.messages import Vacate
 from closeranks.membership.messages import Closed, Holding, Running, Verdict
 from closeranks.membership.planning import attempt_of
 from closeranks.recorder import COMMIT
 from closeranks.recorder.sites import users_frame
+from closeranks.state.digests import DigestLog
 from closeranks.state.entries import OptimizerEntry
 from closeranks.state.generators import Generators
 from closeranks.state.protected import Own, ProtectedState, Small, changed
 from closeranks.state.records import Records
 from closeranks.state.snapshots import Snapshots
+from closeranks.training import chaos
 from closeranks.training.exits import was_left_on_purpose
 from closeranks.training.gradients import CarriedGradients
 from closeranks.training.habits import Habits, Moment
@@ -55,6 +60,9 @@ class GuardedLoop(Loop):
         self._keeper = Keeper(state, Snapshots(seat.client.borrow))
         self._progress = Progress(state, Records(seat.client.borrow("records")), self._keeper, self._habits)
         self._gradients = CarriedGradients(state.optimizers)
+        self._chaos = chaos.Chaos(seat.rank, seat.world_size)
+        folder = os.environ.get(environment.DIGEST_DIR)
+        self._digests = DigestLog(Path(folder), seat.rank) if folder else None
         self._votes = self._network.recorder.declare_group("votes", "world", range(seat.world_size))
         self._agreed = Wish.NONE
         self._voted: Own | None = None
@@ -137,7 +145,12 @@ class GuardedLoop(Loop):
             except FaultError:
                 continue
 
+    def _note_digests(self) -> None:
+        if self._digests is not None:
+            self._digests.write(self.index, self.state)
+
     def _between_steps(self) -> None:
+        self._note_digests()
         self._keeper.step_begins(self.index, self._progress.small, self._agreed)
         if self._agreed & Wish.YIELD:
             self._vote(Motion(Question.YIELD, self.index))
@@ -147,12 +160,14 @@ class GuardedLoop(Loop):
         self._network.check()
 
     def _close(self) -> None:
+        self._note_digests()
         self._vote(Motion(Question.CLOSE, self.index))
         self._seat.client.send(Closed())
 
     def begin(self, attempt: int = 0) -> Step:
         attempt = attempt_of(self.index, self._progress.repeats)
         self._progress.records.note_begun(self.index, attempt)
+        self._chaos.step_begins(self.index, attempt)
         self._is_drawing = True
         step = super().begin(attempt)
         self._is_drawing = False
@@ -186,12 +201,14 @@ class GuardedLoop(Loop):
         assert progress.start is not None
         self._habits.is_spoiled(progress.start)
         progress.record(step.index + 1, own, final=False)
+        self._chaos.reach(chaos.Moment.BEFORE_VOTE)
         wishes = self._keeper.wishes() | (Wish.YIELD if self._seat.client.latest(Vacate) else Wish.NONE)
         try:
             self._agreed = self._vote(Motion(Question.COMMIT, step.index, step.attempt), wishes)
         except FaultError:
             if self._seat.ask(Verdict, lambda: progress.standing(voting=True)).reached <= step.index:
                 raise
+        self._chaos.reach(chaos.Moment.AFTER_VOTE)
         step.committed = True
         progress.reached, progress.holding = step.index + 1, Holding.NOTHING
         self._voted, self._modes_at_commit, self._failures_at_commit = (
@@ -245,6 +262,7 @@ class GuardedLoop(Loop):
     def end(self, step: Step) -> None:
         network, progress = self._network, self._progress
         self.step = None
+        self._chaos.reach(chaos.Moment.END)
         if not step.committed:
             if progress.start is not None and changed(progress.start.marks, self.state.marks()):
                 progress.holding = Holding.NOTHING  # By the code after the block.
