@@ -15,4 +15,8 @@ Three kinds of party exchange the `messages`: workers talk to their host's `Host
                                     <-      Recovered
 
 Every message names its term, and one of another term is dropped. A fault at any point starts it anew.
+
+A node is one host's worth of seats. When its host is lost, `Seating` gives it to a spare host, which gets a
+Place before the Fence, and fetches the seats' memory from their mirrors after the Release. Between hosts,
+`sessions` deliver the messages once and in order, and the `Hub` around the coordinator notices silence.
 """

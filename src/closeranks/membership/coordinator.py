@@ -1,13 +1,20 @@
 """The one party that numbers terms and decides. It knows hosts, and of ranks only what a recovery needs."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from enum import Enum, auto
-from typing import NamedTuple
+from enum import StrEnum, auto
+from typing import Literal, NamedTuple
+
+from msgspec import Struct
 
 from closeranks.membership import planning
 from closeranks.membership.messages import (
+    Available,
     Begin,
+    Cause,
     Closed,
+    Contact,
+    Dismiss,
     Done,
     End,
     Fatal,
@@ -16,19 +23,26 @@ from closeranks.membership.messages import (
     Fenced,
     FromHost,
     Join,
+    Leave,
+    Parting,
     Plan,
     Recovered,
     Release,
     Reports,
+    Resign,
     Running,
     Standing,
     ToHost,
     slowest_phases,
 )
 from closeranks.membership.patience import Patience
+from closeranks.membership.seating import HOST_LOSS, RANK_LOSS, Seating
+
+_HOSTS_FAULT = (Cause.SIGNAL, Cause.FROZEN, Cause.HANG)
+"""Losses of a rank that count against its host."""
 
 
-class Phase(Enum):
+class Phase(StrEnum):
     GATHERING = auto()
     SET_UP = auto()
     """The workers run, but no loop has opened. A script without `job.steps` stays here."""
@@ -41,9 +55,28 @@ class Phase(Enum):
 @dataclass(frozen=True, kw_only=True)
 class Rules:
     nodes: int = 1
+    ranks_per_host: int = 1
     max_restarts: int
     restart_all: bool = False
     """Start a script that never calls `cr.init` again after a failure, as torchrun does."""
+    heartbeat_timeout: float = 3.0
+    host_timeout: float = 600.0
+    """How long a node may be without a host."""
+    home: str = ""
+    """The host whose agent is the coordinator. It is never told to exit alone."""
+
+
+class Ledger(Struct, frozen=True, kw_only=True):
+    """All that a coordinator leaves to its successor. The hosts tell it the rest."""
+
+    format: Literal[1] = 1
+    term: int
+    phase: Phase
+    holders: dict[int, str]
+    newcomers: set[str]
+    excluded: set[str]
+    restarts: int
+    end: End | None = None
 
 
 class Order(NamedTuple):
@@ -52,15 +85,50 @@ class Order(NamedTuple):
 
 
 class Coordinator:
-    def __init__(self, rules: Rules) -> None:
+    """With a `ledger` it takes over: it only listens until each holder has joined or is lost."""
+
+    def __init__(self, rules: Rules, ledger: Ledger | None = None) -> None:
         self.phase = Phase.GATHERING
         self.term = 0
-        self._rules = rules
+        self.rules = rules
+        self.seating = Seating(rules.nodes)
         self._patience = Patience(rules.max_restarts)
-        self._nodes: dict[str, int] = {}
         self._done: set[str] = set()
         self._faults: list[Fault] = []
+        self._fence: Fence | None = None
+        self._ending: End | None = None
+        self._waiting: dict[str, int | None] = {}
+        """Spare hosts of a job that still gathers, and the nodes that they were launched for."""
+        self._vacant_since: float | None = None
+        self._absent: set[str] = set()
+        self._joins: dict[str, Join] = {}
+        self._backlog: list[tuple[str, FromHost]] = []
+        self._lost_meanwhile: list[str] = []
         self._start_term()
+        if ledger is not None:
+            self.term, self.phase, self._ending = ledger.term, ledger.phase, ledger.end
+            self._patience.restarts = ledger.restarts
+            for node, host in ledger.holders.items():
+                self.seating.seat(host, node)
+            self.seating.newcomers, self.seating.excluded = set(ledger.newcomers), set(ledger.excluded)
+            self._absent = set(ledger.holders.values())
+
+    @property
+    def revision(self) -> tuple[int, Phase, int]:
+        """Changes whenever the ledger does."""
+        return self.term, self.phase, self.seating.changes
+
+    def ledger(self) -> Ledger:
+        seating = self.seating
+        return Ledger(
+            term=self.term,
+            phase=self.phase,
+            holders=dict(seating.holders),
+            newcomers=set(seating.newcomers),
+            excluded=set(seating.excluded),
+            restarts=self._patience.restarts,
+            end=self._ending,
+        )
 
     def _start_term(self) -> None:
         self._fenced: set[str] = set()
@@ -69,60 +137,245 @@ class Coordinator:
         self._plan: Plan | None = None
 
     def handle(self, host: str, message: FromHost, now: float) -> list[Order]:
-        if self.phase is Phase.ENDED or getattr(message, "term", self.term) != self.term:
+        if self._ending is not None:
+            return [Order(host, self._ending)] if isinstance(message, Join) else []
+        if isinstance(message, Join):
+            return self._on_join(host, message, now)
+        if self._absent:
+            self._backlog.append((host, message))
             return []
+        if isinstance(message, Available):
+            return self._on_available(host)
+        if isinstance(message, Leave):
+            return self._on_leave(host, message, now)
+        if host not in self.seating.node_of or getattr(message, "term", self.term) != self.term:
+            return []
+        return self._on_news(host, message, now)
+
+    def _on_news(self, host: str, message: FromHost, now: float) -> list[Order]:
+        nodes = self.rules.nodes
         match message:
-            case Join(node):
-                self._nodes[host] = node
-                return self._begin() if len(self._nodes) == self._rules.nodes else []
-            case Fault():
-                return self._on_fault(message)
+            case Fault() if message.seen_in in (None, self.term):
+                return [*self._on_faults([message]), *self._blame(host, message, now)]
             case Fenced():
                 self._fenced.add(host)
-                return self._to_all(Release(self.term)) if len(self._fenced) == len(self._nodes) else []
+                if len(self._fenced) == nodes:
+                    self.seating.settle()
+                    return self._to_holders(Release(self.term))
             case Reports(standings=standings):
                 self._reports[host] = standings
-                return self._decide() if len(self._reports) == len(self._nodes) else []
+                return self._decide() if len(self._reports) == nodes else []
             case Running(phases=phases):
                 return self._on_running(host, phases)
             case Closed():
                 return self._on_closed()
             case Done():
                 self._done.add(host)
-                return self._end(End(0)) if len(self._done) == len(self._nodes) else []
+                return self.end(End(0)) if len(self._done) == nodes else []
             case Fatal(reason):
-                return self._end(End(1, reason))
+                return self.end(End(1, reason))
+        return []
 
-    def _to_all(self, message: ToHost) -> list[Order]:
-        return [Order(host, message) for host in self._nodes]
+    def _to_holders(self, message: ToHost) -> list[Order]:
+        return [Order(host, message) for host in self.seating.node_of]
 
-    def _begin(self, fault: Fault | None = None) -> list[Order]:
-        self.phase = Phase.SET_UP
+    def _places(self, nodes: Iterable[int]) -> list[Order]:
+        return [Order(host, place) for host, place in self.seating.places(nodes).items()]
+
+    def end(self, end: End) -> list[Order]:
+        if self._ending is not None:
+            return []
+        self.phase, self._ending = Phase.ENDED, end
+        return [Order(host, end) for host in self.seating.contacts]
+
+    # Hosts come and go.
+
+    def _on_join(self, host: str, join: Join, now: float) -> list[Order]:
+        seating = self.seating
+        contact = seating.contacts[host] = join.contact or Contact(host)
+        if host in self._absent:
+            self._absent.remove(host)
+            self._joins[host] = join
+            return [] if self._absent else self._take_over(now)
+        if seating.is_excluded(contact):
+            return self._send_away(host, "kept failing")
+        if self.phase is Phase.GATHERING:
+            self._waiting[host] = join.node
+            orders = self._gather()
+            if host in seating.node_of:
+                return orders
+            taken = join.node is not None and join.node in seating.holders
+            return [Order(host, Dismiss(f"node {join.node} has a host, so this one is a spare." * taken))]
+        was_cut_off = "this host was cut off and has lost its seats. It is a spare host now."
+        return [Order(host, Dismiss("" if join.holds is None else was_cut_off))]
+
+    def _gather(self) -> list[Order]:
+        seating = self.seating
+        for host, wanted in list(self._waiting.items()):
+            if wanted is None and not seating.is_full:
+                count = len(seating.holders)  # Usually the next one, which keeps a large start linear.
+                wanted = seating.vacancies()[0] if count in seating.holders else count
+            if wanted is not None and wanted < seating.nodes and wanted not in seating.holders:
+                seating.seat(host, wanted)
+                del self._waiting[host]
+        return self._begin() if seating.is_full else []
+
+    def _on_available(self, host: str) -> list[Order]:
+        seating = self.seating
+        if (
+            host in seating.node_of
+            or host not in seating.contacts
+            or seating.is_excluded(seating.contacts[host])
+        ):
+            return []
+        seating.available[host] = None
+        if self.phase is not Phase.RECOVERING or self._fence is None:
+            return []
+        filled = seating.fill()
+        return [*self._places(filled), *(Order(seating.holders[node], self._fence) for node in filled)]
+
+    def _on_leave(self, host: str, leave: Leave, now: float) -> list[Order]:
+        seating = self.seating
+        keeps_failing = leave.cause is Cause.HOST_LOST and seating.strike(host, HOST_LOSS, now)
+        if leave.parting is Parting.GONE:
+            seating.contacts.pop(host, None)
+            answer = []
+        elif leave.parting is Parting.EXCLUDED or keeps_failing:
+            seating.exclude(host)
+            answer = self._send_away(host, leave.detail)
+        else:
+            answer = [Order(host, Dismiss(f"this host {leave.detail}. It is a spare host now."))]
+        return [*answer, *self._vacate([host], leave.cause, leave.detail)]
+
+    def _send_away(self, host: str, detail: str) -> list[Order]:
+        if host == self.rules.home:
+            return []
+        return [Order(host, End(1, f"This host is excluded, and the job goes on without it: it {detail}."))]
+
+    def _blame(self, host: str, fault: Fault, now: float) -> list[Order]:
+        if self.rules.nodes == 1 or self.phase is not Phase.RECOVERING or fault.cause not in _HOSTS_FAULT:
+            return []
+        if not (self.seating.strike(host, RANK_LOSS, now) and self.seating.available):
+            return []
+        return [Order(host, Resign(Leave(Parting.EXCLUDED, Cause.EVICTED, "kept losing workers")))]
+
+    def lose(self, hosts: Sequence[str], now: float) -> list[Order]:
+        """These hosts have been silent for too long. At least one of the seating's anchors must remain."""
+        for host in hosts:
+            if host in self.seating.node_of and self.seating.strike(host, HOST_LOSS, now):
+                self.seating.exclude(host)
+            self.seating.contacts.pop(host, None)
+            self.seating.available.pop(host, None)
+        if self._ending is not None:
+            return []
+        if not self._absent:
+            return self._vacate(hosts, Cause.HOST_LOST, self._silence)
+        self._absent.difference_update(hosts)
+        for host in hosts:
+            self._joins.pop(host, None)
+        self._backlog = [(host, said) for host, said in self._backlog if host not in hosts]
+        self._lost_meanwhile += [host for host in hosts if host in self.seating.node_of]
+        return [] if self._absent else self._take_over(now)
+
+    @property
+    def _silence(self) -> str:
+        return f"was silent for {self.rules.heartbeat_timeout:g} s"
+
+    def holds(self, host: str) -> bool:
+        return host in self.seating.node_of and host not in self._lost_meanwhile
+
+    def _unseat(self, hosts: Sequence[str], cause: Cause, detail: str) -> list[Fault]:
+        faults, size = [], self.rules.ranks_per_host
+        for host in hosts:
+            self._waiting.pop(host, None)
+            node = self.seating.unseat(host)
+            if node is not None and host not in self._done:
+                ranks = tuple(range(node * size, (node + 1) * size))
+                faults.append(Fault(cause=cause, rank=ranks[0], ranks=ranks, host=host, detail=detail))
+        return faults
+
+    def _vacate(self, hosts: Sequence[str], cause: Cause, detail: str) -> list[Order]:
+        faults = self._unseat(hosts, cause, detail)
+        if self.phase is Phase.GATHERING:
+            return self._gather()
+        if faults and not self.seating.anchors():
+            return self.end(End(1, "No host is left that was training.", faults[0]))
+        return self._on_faults(faults) if faults else []
+
+    def _take_over(self, now: float) -> list[Order]:
+        """Hear what the hosts had told the last coordinator. A job that is healthy goes on undisturbed."""
+        seating, term, was_recovering = self.seating, self.term, self.phase is Phase.RECOVERING
+        lost = self._unseat(self._lost_meanwhile, Cause.HOST_LOST, self._silence)
+        backlog, self._backlog, self._lost_meanwhile = self._backlog, [], []
+        is_settled = all(
+            (join.holds, join.term, join.recovering) == (seating.node_of.get(host), term, False)
+            for host, join in self._joins.items()
+        )
+        orders = self._places(range(seating.nodes))
+        if was_recovering:
+            self.phase = Phase.TRAINING
+        for host, said in backlog:
+            if isinstance(said, Available | Running | Closed | Done):
+                orders += self.handle(host, said, now)
+        if self._ending is not None:
+            return orders
+        if lost:
+            orders += self._on_faults(lost)
+        elif self.phase is Phase.SET_UP and not is_settled:
+            self.term += 1
+            orders += self._begin()
+        elif self.phase is Phase.TRAINING and (was_recovering or not is_settled):
+            orders += self._on_faults([Fault(cause=Cause.COORDINATOR_LOST)])
+        for host, said in backlog:
+            if isinstance(said, Fault | Fatal | Leave):
+                orders += self.handle(host, said, now)
+        return orders
+
+    def tick(self, now: float) -> list[Order]:
+        if self.seating.is_full or self.phase not in (Phase.GATHERING, Phase.RECOVERING):
+            self._vacant_since = None
+            return []
+        if self._vacant_since is None:
+            self._vacant_since = now
+        if now - self._vacant_since < self.rules.host_timeout:
+            return []
+        nodes = planning.listed("node", self.seating.vacancies())
+        return self.end(
+            End(1, f"No host came for {nodes} within {self.rules.host_timeout:g} s (--host-timeout).")
+        )
+
+    # Terms.
+
+    def _begin(self, fault: Fault | None = None, reason: str = "") -> list[Order]:
+        self.phase, self._faults = Phase.SET_UP, []
         self._done.clear()
+        self._start_term()
+        self.seating.settle()
         restarts = self._patience.restarts
-        return [Order(host, Begin(self.term, node, restarts, fault)) for host, node in self._nodes.items()]
+        begins = [
+            Order(host, Begin(self.term, node, restarts, fault, reason))
+            for host, node in self.seating.node_of.items()
+        ]
+        return [*self._places(range(self.rules.nodes)), *begins]
 
-    def _end(self, end: End) -> list[Order]:
-        self.phase = Phase.ENDED
-        return self._to_all(end)
-
-    def _on_fault(self, fault: Fault) -> list[Order]:
+    def _on_faults(self, faults: Sequence[Fault]) -> list[Order]:
+        fault = faults[0]
         if self.phase is Phase.CLOSED:
             reason = "The loop was already over, so there is nothing to recover."
-            return self._end(End(1, reason, fault, patient=True))
-        if self.phase is Phase.SET_UP and fault.enlisted:
-            return self._end(End(1, "The job had not finished its set-up, so it cannot recover.", fault))
-        if self.phase is Phase.SET_UP and not self._rules.restart_all:
-            return self._end(End(1, "", fault))
+            return self.end(End(1, reason, fault, patient=True))
+        if self.phase is Phase.SET_UP and (fault.enlisted or fault.ranks):
+            return self.end(End(1, "The job had not finished its set-up, so it cannot recover.", fault))
+        if self.phase is Phase.SET_UP and not self.rules.restart_all:
+            return self.end(End(1, "", fault))
         if refusal := self._patience.refusal(fault):
-            return self._end(End(1, refusal, fault))
+            return self.end(End(1, refusal, fault))
         self.term += 1
-        self._start_term()
         if self.phase is Phase.SET_UP:
             return self._begin(fault)
-        self.phase = Phase.RECOVERING
-        self._faults.append(fault)
-        return self._to_all(Fence(self.term, fault))
+        self._start_term()
+        self.phase, self._fence = Phase.RECOVERING, Fence(self.term, fault, tuple(faults[1:]))
+        self._faults += faults
+        return [*self._places(self.seating.fill()), *self._to_holders(self._fence)]
 
     def _decide(self) -> list[Order]:
         standings = {rank: standing for report in self._reports.values() for rank, standing in report.items()}
@@ -135,29 +388,32 @@ class Coordinator:
                 del self._reports[host]
             return [Order(host, verdict) for host in waiting]
         try:
+            if reason := planning.fresh_start(standings):
+                self.term += 1
+                return self._begin(reason=reason)
             self._plan = planning.plan(self.term, standings)
         except planning.StateLostError as error:
-            return self._end(End(1, str(error)))
-        return self._to_all(self._plan)
+            return self.end(End(1, str(error)))
+        return self._to_holders(self._plan)
 
     def _on_running(self, host: str, phases: dict[str, float]) -> list[Order]:
         if self.phase is Phase.SET_UP:
             self.phase = Phase.TRAINING
         self._running[host] = phases
-        if self._plan is None or len(self._running) < len(self._nodes):
+        if self._plan is None or len(self._running) < self.rules.nodes:
             return []
         slowest = slowest_phases(self._running.values())
         recovered = Recovered(self._plan, tuple(self._faults), slowest)
         self._plan, self._faults = None, []
         if self.phase is Phase.RECOVERING:
             self.phase = Phase.TRAINING
-        return self._to_all(recovered)
+        return [Order(host, recovered) for host in self.seating.contacts]
 
     def _on_closed(self) -> list[Order]:
         # With a plan out, a quick rank may close before a slow host has said that it runs.
         if self.phase is Phase.RECOVERING and self._plan is None:
             reason = "Another rank had already left the loop, so the job cannot recover."
-            return self._end(End(1, reason, patient=True))
+            return self.end(End(1, reason, patient=True))
         if self.phase is not Phase.SET_UP:
             self.phase = Phase.CLOSED
         return []

@@ -5,9 +5,12 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from closeranks.membership.messages import (
+    Available,
     Begin,
     Cause,
     Closed,
+    Contact,
+    Dismiss,
     Done,
     End,
     Enlist,
@@ -17,15 +20,21 @@ from closeranks.membership.messages import (
     Fenced,
     FromHost,
     FromWorker,
+    Join,
+    Leave,
+    Parting,
+    Place,
     Plan,
     Ready,
     Recovered,
     Release,
     Report,
     Reports,
+    Resign,
     Running,
     Seat,
     Standby,
+    Standing,
     ToHost,
     ToWorker,
     Trouble,
@@ -72,17 +81,32 @@ class Say:
     text: str
 
 
-Action = Start | Promote | Kill | Tell | Send | Say
+@dataclass(frozen=True)
+class Fetch:
+    """Replace all seat memory by what the neighbours hold of this node's, and answer with `on_fetched`."""
+
+    term: int
+
+
+Action = Start | Promote | Kill | Tell | Send | Say | Fetch
 
 
 class Host:
-    def __init__(self, roster: Roster, *, spares: int) -> None:
+    def __init__(self, roster: Roster, *, spares: int, trouble_grace: float = TROUBLE_GRACE) -> None:
         self.roster = roster
         self.spares_wanted = spares
         self.term = 0
         self.enlisted = False
         """Whether the script is one that calls `cr.init`."""
         self.ended = False
+        self.place: Place | None = None
+        self.memory_of: int | None = None
+        """The node whose seat memory the agent has. A host that has just taken a node must fetch it."""
+        self._trouble_grace = trouble_grace
+        self._is_spare = False
+        self._has_left = False
+        """It has given its node up, and the coordinator's orders do not show that yet."""
+        self._to_restate: list[FromHost] = []
         self._recovering = False
         self._closed = False
         self._spare_failures = 0
@@ -91,9 +115,15 @@ class Host:
         self._trouble: tuple[float, Fault] | None = None
 
     def on_order(self, order: ToHost) -> list[Action]:
-        if self.ended:
+        if self.ended or (self._has_left and not isinstance(order, Dismiss | End)):
             return []
         match order:
+            case Place():
+                self.place = order
+            case Dismiss(reason):
+                return self._stand_by(reason)
+            case Resign(leave):
+                return self.leave(leave)
             case Begin():
                 return self._begin(order)
             case Fence() if order.term > self.term:
@@ -104,6 +134,8 @@ class Host:
                     worker.standing = None
                 self._sent.discard(Reports)
                 return [Tell(worker.number, order) for worker in waiting]
+            case Release() if order.term == self.term and self._lacks_memory:
+                return [Fetch(order.term)]  # Only now is it certain that no step will change the mirrors.
             case Release() | Plan() if order.term == self.term:
                 return self._to_seated(order)
             case Recovered() if order.plan.term == self.term:
@@ -116,6 +148,60 @@ class Host:
     def _enter(self, term: int) -> None:
         self.term, self._trouble = term, None
         self._sent.clear()
+        self._to_restate = [said for said in self._to_restate if isinstance(said, Closed | Done | Fatal)]
+
+    def _send(self, message: FromHost) -> Send:
+        """For what a new coordinator must be told again."""
+        self._to_restate.append(message)
+        return Send(message)
+
+    def join(self, wanted: int | None, contact: Contact | None = None) -> list[Action]:
+        """Tell a coordinator that knows nothing of this host how it stands."""
+        join = Join(wanted, contact, self.roster.node, self.term, self._recovering)
+        return [Send(message) for message in (join, *self._to_restate)]
+
+    def leave(self, leave: Leave) -> list[Action]:
+        """Give the node up, or as a spare host, leave the pool."""
+        if self._has_left:
+            return []
+        self._has_left = True
+        return [*self._drop_node(), self._send(leave)]
+
+    def _drop_node(self) -> list[Action]:
+        seated = list(self.roster.seats.values())
+        for worker in seated:
+            self.roster.remove(worker)
+        self.roster.take_node(None)
+        self._enter(self.term)
+        self.place, self._recovering, self._closed, self._to_restate = None, False, False, []
+        return [Kill(worker.number) for worker in seated]
+
+    def _stand_by(self, reason: str) -> list[Action]:
+        self._is_spare, self._has_left = True, False
+        return [*self._drop_node(), *[Say(reason)] * bool(reason), *self.refill(), *self._offer()]
+
+    def _offer(self) -> list[Action]:
+        """A spare host is available once it has a warm and healthy spare for each seat, or never will."""
+        is_warm = sum(spare.ready for spare in self.roster.spares) >= self.roster.ranks_per_host
+        is_due = self._is_spare and not self._has_left and Available not in self._sent
+        if not is_due or not (is_warm or self._spare_failures >= _SPARE_FAILURES):
+            return []
+        self._sent.add(Available)
+        return [Send(Available())]
+
+    @property
+    def is_done(self) -> bool:
+        return Done() in self._to_restate
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether its workers cannot go on without the coordinator."""
+        has_spoken = any(isinstance(said, Fault | Fatal | Done) for said in self._to_restate)
+        return self.roster.node is None or self._recovering or self.has_trouble or has_spoken
+
+    @property
+    def _lacks_memory(self) -> bool:
+        return self.memory_of != self.roster.node
 
     def _begin(self, begin: Begin) -> list[Action]:
         self._enter(begin.term)
@@ -123,6 +209,8 @@ class Host:
         for worker in old:
             self.roster.remove(worker)
         self.roster.take_node(begin.node)
+        self.memory_of, self._to_restate = begin.node, []
+        self._is_spare = self._recovering = self._closed = False
         started = [Start(self.roster.add(rank).number, rank) for rank in self.roster.ranks]
         return [*(Kill(worker.number) for worker in old), *started, *self.refill()]
 
@@ -131,7 +219,27 @@ class Host:
         self._recovering = True
         for worker in self.roster.seats.values():
             worker.standing = None
-        actions = self._to_seated(fence)
+        if self.place is not None and self.roster.node is None:
+            if not (self.place.is_back and self.memory_of == self.place.node):
+                self.memory_of = None
+            self.roster.take_node(self.place.node)
+            self._is_spare = False
+        if self._lacks_memory:
+            self._sent.add(Fenced)
+            return [Send(Fenced(self.term))]
+        return [*self._to_seated(fence), *self._fill_seats()]
+
+    def on_fetched(self, term: int, *, is_whole: bool) -> list[Action]:
+        """`is_whole` says whether every seat's memory was found."""
+        if term != self.term or self.ended or self.roster.node is None:
+            return []
+        if not is_whole:
+            return [Send(Reports(term, {rank: Standing(bare=True) for rank in self.roster.ranks}))]
+        self.memory_of = self.roster.node
+        return self._fill_seats()
+
+    def _fill_seats(self) -> list[Action]:
+        actions: list[Action] = []
         for rank in self.roster.vacancies():
             spare = self.roster.promote(rank)
             worker = spare or self.roster.add(rank)
@@ -153,9 +261,9 @@ class Host:
 
     def refill(self) -> list[Action]:
         """Start the missing spares, unless they would slow a recovery down or could not be used."""
-        if self._recovering or self._closed or self._spare_failures >= _SPARE_FAILURES:
+        if self._recovering or self._closed or self._has_left or self._spare_failures >= _SPARE_FAILURES:
             return []
-        missing = self.spares_wanted - len(self.roster.spares)
+        missing = self.spares_wanted + self._is_spare * self.roster.ranks_per_host - len(self.roster.spares)
         return [Start(self.roster.add(None).number, None) for _ in range(missing)]
 
     def on_message(self, number: int, message: FromWorker, now: float) -> list[Action]:
@@ -171,6 +279,7 @@ class Host:
                 return [self._seat(worker)]
             case Ready():
                 worker.ready, self._spare_failures = True, 0
+                return self._offer()
             case Fenced(term):
                 worker.fenced = max(worker.fenced, term)
             case Report(term, standing) if term == self.term:
@@ -179,19 +288,20 @@ class Host:
                 worker.running, worker.phases = term, phases
                 if not self._recovering and Running not in self._sent:  # The opening vote proves it for all.
                     self._sent.add(Running)
-                    return [Send(message)]
+                    return [self._send(message)]
             case Trouble(term, reason) if term == self.term and self._trouble is None:
                 detail = f"Rank {worker.rank} saw that {reason}"
-                self._trouble = now + TROUBLE_GRACE, Fault(cause=Cause.STALLED, detail=detail, enlisted=True)
+                fault = Fault(cause=Cause.STALLED, detail=detail, enlisted=True, seen_in=term)
+                self._trouble = now + self._trouble_grace, fault
             case Closed():
                 return self._close()
             case Fatal():
-                return [Send(message)]
+                return [self._send(message)]
         return self._speak()
 
     def _close(self) -> list[Action]:
         was_closed, self._closed = self._closed, True
-        return [] if was_closed else [Send(Closed())]
+        return [] if was_closed else [self._send(Closed())]
 
     def _speak(self) -> list[Action]:
         """Say what now holds for every seat of a host in recovery, once in each term."""
@@ -220,10 +330,10 @@ class Host:
             return self._lose_spare(worker, "ran to its end without calling cr.init", hopeless=True)
         worker.exited = True
         if self._recovering and worker.running < self.term:
-            return [Send(Fatal(f"Rank {worker.rank} exited during a recovery."))]
+            return [self._send(Fatal(f"Rank {worker.rank} exited during a recovery."))]
         done = not self.roster.vacancies() and all(seated.exited for seated in self.roster.seats.values())
         closing = self._close() if worker.running >= 0 else []
-        return [*closing, *([Send(Done())] if done else [])]
+        return [*closing, *([self._send(Done())] if done else [])]
 
     def on_loss(self, number: int, fault: Fault) -> list[Action]:
         """A worker died, or must: it is frozen, hung or evicted."""
@@ -236,7 +346,7 @@ class Host:
         self.roster.remove(worker)
         # A spare starts without a rank, which may be all that is wrong with it.
         signature = "" if worker.was_spare and not worker.enlisted else fault.signature
-        return [Kill(number), Send(replace(fault, enlisted=self.enlisted, signature=signature))]
+        return [Kill(number), self._send(replace(fault, enlisted=self.enlisted, signature=signature))]
 
     def _lose_spare(self, spare: Worker, detail: str, *, hopeless: bool) -> list[Action]:
         self.roster.remove(spare)
@@ -244,11 +354,13 @@ class Host:
         self._spare_failures += _SPARE_FAILURES if hopeless else not spare.ready
         if self._spare_failures < _SPARE_FAILURES:
             return [Say(f"A spare {detail}. Another takes its place."), *self.refill()]
+        if self._is_spare and not hopeless:
+            return self.leave(Leave(Parting.EXCLUDED, Cause.EVICTED, f"is unfit: its last spare {detail}"))
         advice = (
             "The job goes on without spares, and starts a fresh process for a lost rank. "
             "A spare has no RANK or LOCAL_RANK until cr.init returns."
         )
-        return [] if had_given_up else [Say(f"A spare {detail}. {advice}")]
+        return [] if had_given_up else [Say(f"A spare {detail}. {advice}"), *self._offer()]
 
     @property
     def has_trouble(self) -> bool:
@@ -259,4 +371,4 @@ class Host:
         if self._trouble is None or now < self._trouble[0] or self.ended:
             return []
         fault, self._trouble = self._trouble[1], (float("inf"), self._trouble[1])
-        return [Send(replace(fault, step=step, attempt=attempt, signature="stalled"))]
+        return [self._send(replace(fault, step=step, attempt=attempt, signature="stalled"))]

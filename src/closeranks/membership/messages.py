@@ -18,6 +18,8 @@ class Cause(StrEnum):
     HANG = "hang"
     EVICTED = "evicted"
     HOST_LOST = "host_lost"
+    COORDINATOR_LOST = "coordinator_lost"
+    """No rank is at fault: a new coordinator cannot know how far its predecessor's recovery got."""
     STALLED = "stalled"
     """No rank is at fault: an operation failed or never finished."""
 
@@ -53,6 +55,10 @@ class Standing(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The steps for which the seat has a record, and whether each is final: made when that step began,
     rather than at the vote before it."""
     snapshots: tuple[int, ...] = ()
+    mirrored: int | None = None
+    """The newest snapshot that it knows to be mirrored on every rank."""
+    bare: bool = False
+    """The seat's memory was lost with its mirrors, so that no newcomer can take it."""
     checkpoint: int | None = None
     replicated: bool = True
     """Every rank has the same large state, as far as this one knows."""
@@ -122,13 +128,49 @@ class Fatal(Message, frozen=True):
 # From a host to the coordinator.
 
 
+class Contact(Struct, frozen=True, array_like=True):
+    """Where other agents reach a host's."""
+
+    host: str
+    address: str = ""
+    port: int = 0
+
+
 class Join(Message, frozen=True):
-    node: int
+    """The first message to each coordinator, and after each time that one had given the host up."""
+
+    node: int | None
+    """The one that it was launched for, or None for any. One beyond the job's size makes a spare host."""
+    contact: Contact | None = None
+    holds: int | None = None
+    term: int = 0
+    recovering: bool = False
+
+
+class Available(Message, frozen=True):
+    """A spare host is ready for a node."""
+
+
+class Parting(StrEnum):
+    RETURNS = "returns"
+    """As a spare host."""
+    EXCLUDED = "excluded"
+    GONE = "gone"
+
+
+class Leave(Message, frozen=True):
+    """The host has ended the workers in its seats, and gives its node up."""
+
+    parting: Parting
+    cause: Cause
+    detail: str
 
 
 class Fault(Message, frozen=True, kw_only=True):
     cause: Cause
     rank: int | None = None
+    ranks: tuple[int, ...] = ()
+    """If a whole host is lost, all its ranks. `rank` is then the first."""
     host: str = ""
     pid: int = 0
     step: int = -1
@@ -140,6 +182,8 @@ class Fault(Message, frozen=True, kw_only=True):
     traceback: str = ""
     enlisted: bool = False
     """The script is one that calls `cr.init`."""
+    seen_in: int | None = None
+    """For a failure that any later term cures, the term in which it was seen."""
 
 
 class Reports(Message, frozen=True):
@@ -161,11 +205,34 @@ class Begin(Message, frozen=True):
     node: int
     restarts: int = 0
     fault: Fault | None = None
+    reason: str = ""
+
+
+class Place(Message, frozen=True):
+    """The host's node from the next Begin or Fence on. It comes again when a neighbour changes."""
+
+    node: int
+    neighbours: dict[int, Contact]
+    is_back: bool = False
+    """Nobody has held the node since this host did, so the memory that it kept is still good."""
+
+
+class Dismiss(Message, frozen=True):
+    """Hold no node, and get ready to take one."""
+
+    reason: str = ""
+
+
+class Resign(Message, frozen=True):
+    """Answer with `leave`. Only the host knows when its workers have stopped."""
+
+    leave: Leave
 
 
 class Fence(Message, frozen=True):
     term: int
     fault: Fault
+    others: tuple[Fault, ...] = ()
 
 
 class Release(Message, frozen=True):
@@ -190,6 +257,8 @@ class Plan(Message, frozen=True, kw_only=True):
     """How many steps had been begun, and will be again."""
     closing: bool = False
     caveat: str = ""
+    mirrored: int | None = None
+    """The snapshot that must stay until a newer one is mirrored everywhere."""
 
 
 class Recovered(Message, frozen=True):
@@ -224,5 +293,5 @@ class Seat(Message, frozen=True, kw_only=True):
 
 FromWorker = Enlist | Ready | Fenced | Report | Running | Trouble | Closed | Fatal
 ToWorker = Standby | Seat | Fence | Release | Verdict | Plan
-FromHost = Join | Fault | Fenced | Reports | Running | Closed | Fatal | Done
-ToHost = Begin | Fence | Release | Verdict | Plan | Recovered | End
+FromHost = Join | Available | Leave | Fault | Fenced | Reports | Running | Closed | Fatal | Done
+ToHost = Begin | Place | Dismiss | Resign | Fence | Release | Verdict | Plan | Recovered | End

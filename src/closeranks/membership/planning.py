@@ -42,6 +42,7 @@ def plan(term: int, standings: Mapping[int, Standing]) -> Plan:
 
     repeats, repeated = _repeats(everyone, step)
     closing = any(standing.closing and standing.reached == step for standing in everyone)
+    mirrored = max((s.mirrored for s in everyone if s.mirrored is not None), default=None)
     return Plan(
         term=term,
         step=step,
@@ -51,6 +52,7 @@ def plan(term: int, standings: Mapping[int, Standing]) -> Plan:
         repeated=repeated,
         closing=closing,
         caveat=caveat,
+        mirrored=mirrored if mirrored is not None and mirrored <= step else None,
     )
 
 
@@ -88,10 +90,33 @@ def _from_peers(standings: Mapping[int, Standing], step: int) -> tuple[dict[int,
     return dict(zip(needy, cycle(givers))), caveat
 
 
+def listed(noun: str, numbers: Iterable[int]) -> str:
+    """Such as "ranks 2, 3"."""
+    ordered = sorted(numbers)
+    shown = ", ".join(map(str, ordered[:16])) + (", ..." if len(ordered) > 16 else "")
+    return f"{noun}{'s' * (len(ordered) > 1)} {shown}"
+
+
+def fresh_start(standings: Mapping[int, Standing]) -> str | None:
+    """Why all workers must start again, if a seat cannot be filled. They then resume from the checkpoint.
+
+    Raises `StateLostError` if there is none.
+    """
+    bare = [rank for rank, standing in standings.items() if standing.bare]
+    if not bare:
+        return None
+    lost = f"The state of {listed('rank', bare)} was lost together with its mirror"
+    checkpoint = max((s.checkpoint for s in standings.values() if s.checkpoint is not None), default=None)
+    if checkpoint is None:
+        raise StateLostError(
+            f"{lost}, and there is no checkpoint. Pass checkpoint_dir= to job.steps to survive this."
+        )
+    return f"{lost}, so all workers start again from the checkpoint of step {checkpoint}."
+
+
 def _what_was_lost(standings: Mapping[int, Standing], reason: str) -> str:
-    lost = sorted(rank for rank, standing in standings.items() if standing.reached < 0)
-    shown = ", ".join(map(str, lost[:16])) + (", ..." if len(lost) > 16 else "")
-    whose = f"The state of rank{'s' * (len(lost) > 1)} {shown}" if lost else "The state"
+    lost = [rank for rank, standing in standings.items() if standing.reached < 0]
+    whose = f"The state of {listed('rank', lost)}" if lost else "The state"
     return (
         f"{whose} is lost: {reason}, no snapshot is whole on every rank, and there is no checkpoint. "
         "Pass checkpoint_dir= or snapshot_every= to job.steps to survive this."

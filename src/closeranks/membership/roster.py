@@ -29,18 +29,22 @@ class Worker:
 
 class Roster:
     def __init__(self, ranks_per_host: int, *, share_devices: bool) -> None:
+        self.node: int | None = None
         self.ranks = range(0)
         self.seats: dict[int, Worker] = {}
         self.spares: list[Worker] = []
         self.device_count = 0
         self.banned_devices: set[int] = set()
-        self._ranks_per_host = ranks_per_host
+        self.ranks_per_host = ranks_per_host
         self._share_devices = share_devices
         self._last_device: dict[int, int] = {}
         self._numbers = count()
 
-    def take_node(self, node: int) -> None:
-        self.ranks = range(node * self._ranks_per_host, (node + 1) * self._ranks_per_host)
+    def ranks_of(self, node: int) -> range:
+        return range(node * self.ranks_per_host, (node + 1) * self.ranks_per_host)
+
+    def take_node(self, node: int | None) -> None:
+        self.node, self.ranks = node, range(0) if node is None else self.ranks_of(node)
         self._last_device.clear()
 
     def find(self, number: int) -> Worker | None:
@@ -70,7 +74,8 @@ class Roster:
         """Give the seat to the spare that is furthest along, if there is one."""
         if not self.spares:
             return None
-        worker = max(self.spares, key=lambda spare: (spare.ready, spare.enlisted))
+        usual = rank - self.ranks.start
+        worker = max(self.spares, key=lambda spare: (spare.ready, spare.enlisted, spare.device == usual))
         self.spares.remove(worker)
         worker.rank = rank
         self.seats[rank] = worker
