@@ -1,0 +1,83 @@
+"""Loops that change state around their commit still end with the same bits, or the job says why it cannot."""
+
+import pytest
+
+from tests.recovery.harness import fault, kill, launch, launch_to_failure
+
+
+@pytest.mark.parametrize(
+    ("habit", "notice", "faults"),
+    [
+        (
+            "gan",
+            "changes",
+            [kill(0, "second_backward", 0), kill(1, "second_backward", 4), kill(0, "backward", 8)],
+        ),
+        (
+            "meter",
+            "state['meter'] changes on its own rank",
+            [kill(1, "updated", 0), kill(0, "updated", 5), kill(1, "vote", 8)],
+        ),
+        (
+            "plateau",
+            "state['plateau'] changes after a collective",
+            [kill(1, "updated", 0), kill(0, "updated", 6)],
+        ),
+        (
+            "early",
+            "state['model'] changes before its step's commit",
+            [kill(1, "backward", 0), kill(0, "backward", 6)],
+        ),
+    ],
+    ids=["gan", "meter", "plateau", "early"],
+)
+def test_a_habit_turns_snapshots_on_and_says_so_once(habit, notice, faults, tmp_path):
+    calm = launch(tmp_path / "calm", "habits.py", habit, ranks=2, spares=0)
+    assert calm.output.count("snapshot on every step") == 1 and notice in calm.output
+    rough = launch(tmp_path / "rough", "habits.py", habit, ranks=2, faults=faults)
+    assert rough.results() == calm.results()
+    assert all(event["repeated_steps"] <= 2 for event in rough.events("recovered"))
+
+
+@pytest.mark.parametrize("habit", ["own_ddp", "late_group"])
+def test_what_the_user_made_themselves_recovers(habit, tmp_path):
+    faults = [kill(0, "start", 0), kill(1, "backward", 4), kill(0, "start", 8)]
+    rough = launch(tmp_path / "rough", "habits.py", habit, "--no-snapshots", ranks=2, faults=faults)
+    assert rough.results() == launch(tmp_path / "calm", "habits.py", habit, ranks=2, spares=0).results()
+
+
+@pytest.mark.parametrize(
+    ("habit", "faults", "message"),
+    [
+        ("plain_ddp", [], "Use `model = cr.replicate(module, groups=job.groups)`"),
+        ("stock_group", [], "Leave backend= out"),
+        ("accumulating", [], "pass microbatches="),
+        ("uneven", [], "Every rank must run the same steps"),
+        ("unrepeatable", [kill(1, "backward", 3)], "data= cannot be replayed"),
+        ("plateau", [kill(1, "updated", 0)], "The state of rank 1 is lost"),
+        ("plain", [kill(1, "after_loop")], "The loop was already over"),
+    ],
+    ids=lambda value: value if isinstance(value, str) and " " not in value else "",
+)
+def test_a_job_that_cannot_go_on_exactly_stops_and_says_why(habit, faults, message, tmp_path):
+    run = launch_to_failure(tmp_path, "habits.py", habit, "--no-snapshots", ranks=2, spares=0, faults=faults)
+    assert message in run.output
+    assert not run.events("recovered")
+
+
+def test_the_same_failure_twice_at_one_step_ends_the_job_with_its_traceback(tmp_path):
+    run = launch_to_failure(
+        tmp_path, "habits.py", "plain", ranks=2, faults=[fault("raise", 1, "start", 5, times=9)]
+    )
+    ending = run.output[run.output.rindex("closeranks: rank 1") :]
+    assert 'raise ArithmeticError("a planted bug")' in ending
+    assert "The same failure happened twice at step 5" in ending
+    assert run.lost_ranks() == [1, 1]
+
+
+def test_max_restarts_bounds_the_replacements(tmp_path):
+    faults = [kill(1, "start", 2), kill(0, "start", 5)]
+    run = launch_to_failure(
+        tmp_path, "habits.py", "plain", ranks=2, faults=faults, flags=["--max-restarts=1"]
+    )
+    assert len(run.events("recovered")) == 1 and "--max-restarts" in run.output
