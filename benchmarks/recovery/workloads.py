@@ -1,0 +1,183 @@
+"""The demo's model under each contender. The other scripts here start it.
+
+    workloads.py closeranks|torchrun|torchft|torchft-tuned FOLDER [--batch N] [--beside-stock STEPS] [--realistic]
+
+Each rank appends a line to FOLDER/steps.jsonl for each committed step. With --beside-stock, every step is
+followed by one of stock DDP on a second model, and the line has both durations.
+"""
+
+import argparse
+import json
+import os
+import time
+from datetime import timedelta
+from itertools import count
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+from closeranks.demo import text
+from closeranks.demo.model import CONTEXT, GPT
+
+parser = argparse.ArgumentParser()
+parser.add_argument("contender")
+parser.add_argument("folder", type=Path)
+parser.add_argument("--batch", type=int, default=2)
+parser.add_argument("--beside-stock", type=int)
+parser.add_argument("--realistic", action="store_true")
+parser.add_argument("--seconds", type=float, default=0, help="Pad each step to this long, by sleeping.")
+args = parser.parse_args()
+log = os.open(args.folder / "steps.jsonl", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+if args.realistic:
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    class GPT(torch.nn.Module):
+        """distilgpt2's architecture. Weights do not affect the timing, so none are downloaded."""
+
+        def __init__(self):
+            super().__init__()
+            self.model = GPT2LMHeadModel(GPT2Config(n_layer=6, use_cache=False))
+
+        def forward(self, windows):
+            return self.model(windows, labels=windows).loss
+
+
+def loader_of(rank, size):
+    tokens = torch.frombuffer(bytearray(text.load(None)), dtype=torch.uint8).long()
+    windows = TensorDataset(tokens.unfold(0, CONTEXT + 1, CONTEXT))
+    return DataLoader(windows, args.batch, sampler=DistributedSampler(windows, size, rank), drop_last=True)
+
+
+def batches_of(rank, size):
+    loader = loader_of(rank, size)
+    while True:
+        yield from loader
+
+
+def train(model, optimizer, batch, device="cpu"):
+    until = time.monotonic() + args.seconds
+    optimizer.zero_grad()
+    loss = model(batch[0].to(device))
+    time.sleep(max(0, until - time.monotonic()) if args.seconds else 0)
+    loss.backward()
+    optimizer.step()
+
+
+def closeranks():
+    import closeranks as cr
+
+    job = cr.init()
+    model = cr.replicate(GPT().to(job.device), groups=job.groups)
+    optimizer = torch.optim.AdamW(model.parameters())
+    runner = torch.compile(model) if args.realistic else model
+    state = {"model": model, "optimizer": optimizer}
+    for step in job.steps(state=state, data=loader_of(job.rank, job.world_size)):
+        with step:
+            train(runner, optimizer, step.batch, job.device)
+        if step.committed:
+            yield step.index, job.world_size
+
+
+def torchrun():
+    """Restarts from a checkpoint that rank 0 writes every 20 steps."""
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+    store = dist.PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
+    model = DistributedDataParallel(GPT())
+    optimizer = torch.optim.AdamW(model.parameters())
+    first, path = 0, args.folder / "checkpoint.pt"
+    if path.exists():
+        first, weights, moments = torch.load(path)
+        model.load_state_dict(weights)
+        optimizer.load_state_dict(moments)
+    for index, batch in zip(count(first), batches_of(rank, size)):
+        train(model, optimizer, batch)
+        if rank == 0 and index % 20 == 19:
+            torch.save((index + 1, model.state_dict(), optimizer.state_dict()), path.with_suffix(".new"))
+            path.with_suffix(".new").replace(path)
+        yield index, size
+
+
+def torchft():
+    import torchft
+
+    rank, size = int(os.environ["REPLICA"]), int(os.environ["REPLICAS"])
+    net = GPT()
+    inner = torch.optim.AdamW(net.parameters())
+    second = timedelta(seconds=1)
+    is_tuned = args.contender == "torchft-tuned"
+    timeouts = dict.fromkeys(["timeout", "quorum_timeout", "connect_timeout"], second) if is_tuned else {}
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+
+    def load(state):
+        net.load_state_dict(state["model"])
+        inner.load_state_dict(state["optimizer"])
+
+    manager = torchft.Manager(
+        pg=torchft.ProcessGroupGloo(timeout=second) if is_tuned else torchft.ProcessGroupGloo(),
+        load_state_dict=load,
+        state_dict=lambda: {"model": net.state_dict(), "optimizer": inner.state_dict()},
+        min_replica_size=size - 1,
+        rank=0,
+        world_size=1,
+        store_addr="127.0.0.1",
+        store_port=store.port,
+        replica_id=f"replica{rank}",
+        hostname="127.0.0.1",
+        **timeouts | ({"quorum_timeout": timedelta(seconds=60)} if is_tuned else {}),
+    )
+
+    class Tolerant(torchft.DistributedDataParallel):
+        """torchft's own hook asserts when an all-reduce fails."""
+
+        @staticmethod
+        def _comm_hook(state, bucket):
+            state.allreduce(bucket.buffer()).wait()
+            done = torch.futures.Future()
+            done.set_result(bucket.buffer())
+            return done
+
+    model, optimizer = Tolerant(manager, net), torchft.Optimizer(manager, inner)
+    for batch in batches_of(rank, size):
+        before = manager.current_step()
+        train(model, optimizer, batch)
+        if manager.current_step() > before:
+            yield before, manager.num_participants()
+
+
+def stock(rank, size):
+    store = dist.FileStore(str(args.folder / "stock-store"), size)
+    group = dist.ProcessGroup(store, rank, size)
+    kind = dist.ProcessGroup.BackendType.GLOO
+    group._set_default_backend(kind)
+    group._register_backend(torch.device("cpu"), kind, dist.ProcessGroupGloo(store, rank, size))
+    if not dist.is_initialized():  # DDP asks the default group for a rank.
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    with torch.random.fork_rng():
+        model = DistributedDataParallel(GPT(), process_group=group)
+        batches = batches_of(rank, size)
+        first = next(batches)
+    optimizer = torch.optim.AdamW(model.parameters())
+    train(model, optimizer, first)
+    while True:
+        with torch.random.fork_rng():  # So that closeranks sees no change to the seat's state.
+            started = time.monotonic()
+            train(model, optimizer, next(batches))
+            took = time.monotonic() - started
+        yield took
+
+
+baseline, last = None, time.monotonic()
+for index, participants in globals()[args.contender.partition("-")[0]]():
+    rank = int(os.environ.get("REPLICA") or os.environ["RANK"])
+    line = {"rank": rank, "pid": os.getpid(), "step": index, "ranks": participants, "time": time.monotonic()}
+    size = int(os.environ.get("REPLICAS") or os.environ["WORLD_SIZE"])
+    if args.beside_stock and participants == size:
+        baseline = baseline or stock(rank, size)
+        line |= {"took": line["time"] - last, "stock": next(baseline)}
+    os.write(log, f"{json.dumps(line)}\n".encode())
+    last = time.monotonic()
