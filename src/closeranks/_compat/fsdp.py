@@ -1,0 +1,54 @@
+"""Puts FSDP2 back between two iterations, wherever it was cut short."""
+
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from torch import nn
+
+
+def forget_iteration(roots: Iterable[nn.Module]) -> None:
+    """Drop gathered weights, prefetches and partial gradients, so that a survivor stands as a newcomer does.
+
+    torch's `reset_iter_state` is missing before 2.12. In 2.13 it keeps the gradients of gathered weights,
+    which the next backward would add to, and it waits on collectives that may have failed.
+    """
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    if fsdp is None:
+        return
+    modules = [layer for root in roots for layer in root.modules() if isinstance(layer, fsdp.FSDPModule)]
+    states = {
+        id(state): state for module in modules if (state := module._get_fsdp_state())._is_root is not None
+    }
+    for state in states.values():
+        _forget_state(state)
+    for module in modules:
+        if module._get_fsdp_state()._is_root and hasattr(module, "reset_iter_state"):
+            module.reset_iter_state()
+        module.reshard()
+
+
+def _forget_state(state: Any) -> None:
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    idle = type(state._training_state).IDLE
+    state._training_state = idle
+    state._modules_to_run_forward.clear()
+    state._state_ctx.iter_forward_root = None
+    state._state_ctx.post_backward_final_callback_queued = False
+    state._comm_ctx.post_forward_order.clear()
+    _drop(state._comm_ctx, "all_gather_state", "reduce_scatter_state")
+    for group in filter(None, groups):
+        group._training_state = idle
+        group._post_forward_indices.clear()
+        _drop(group, "_all_gather_result", "_partial_reduce_output", "_all_reduce_state")
+        _drop(group, "_post_reduce_event", "_reshard_after_forward_event")
+        group._to_sharded()
+        for parameter in group.fsdp_params:
+            _drop(parameter, "unsharded_accumulated_grad", "grad_offload_event")
+            _drop(getattr(parameter, "_unsharded_param", None), "grad")
+
+
+def _drop(owner: Any, *names: str) -> None:
+    for name in names:
+        if getattr(owner, name, None) is not None:
+            setattr(owner, name, None)

@@ -1,0 +1,57 @@
+"""From a checkpoint back into protected state."""
+
+from pathlib import Path
+
+from closeranks.state import codec
+from closeranks.state.checkpoints import naming
+from closeranks.state.checkpoints.documents import Part
+from closeranks.state.checkpoints.reading import Reader
+from closeranks.state.checkpoints.resharding import Resharder
+from closeranks.state.generators import Generators
+from closeranks.state.protected import ProtectedState, Small
+
+
+def load(
+    path: Path, state: ProtectedState, rank: int, world_size: int, seeded: Generators
+) -> tuple[Small, str]:
+    """Put the bulk in place. Returns the small state, and what the user must be told if it is not exact.
+
+    `seeded` stands in for generators that the checkpoint lacks. If this raises, the state is a mix of two.
+    """
+    reader = Reader(path)
+    if rank == 0:
+        reader.check_files()
+    manifest = reader.manifest
+    has_every_seat = manifest.world_size == world_size == len(manifest.ranks)
+    part = reader.part(rank if rank in manifest.ranks else manifest.ranks[rank % len(manifest.ranks)])
+    state.bulk()  # FSDP2 puts its shards back in place of any gathered weights.
+    if has_every_seat and part.signature == naming.signature(state):
+        tensors = state.room_for(part.outline)
+        for tensor, digest in zip(tensors, part.digests, strict=True):
+            tensor.copy_(reader.tensor(digest))
+        state.restore_bulk(part.outline, tensors)
+        return part.small, ""
+
+    _load_by_name(reader, part, state)
+    small, saved = state.small(), part.small.own
+    if has_every_seat:
+        small.own.generators, small.own.position = saved.generators, saved.position
+        return small, ""
+    epoch = 0 if saved.position is None else saved.position.start.epoch + 1
+    small.own.generators = seeded
+    small.own.position = state.feed.before_pass(epoch) if state.feed else None
+    return small, (
+        f"{path} holds the state of {len(manifest.ranks)} rank{'s' * (len(manifest.ranks) > 1)}, and this job "
+        f"has {world_size}. Weights and optimizer state are loaded. The random generators start as the script "
+        f"seeded them{f', and the data begins pass {epoch}' if state.feed else ''}."
+    )
+
+
+def _load_by_name(reader: Reader, part: Part, state: ProtectedState) -> None:
+    resharder = Resharder(reader, state)
+    smalls = part.small.own.entries | part.small.shared.entries
+    for name, entry in state.entries.items():
+        if not entry.has_bulk and name in smalls:
+            entry.restore_small(codec.from_bytes(smalls[name], state.device))
+        else:
+            resharder.load(name)
