@@ -62,6 +62,13 @@ def configure(
     share_gpu: Annotated[
         bool, typer.Option("--share-gpu", "--share_gpu", help="Let several ranks run on one GPU, for tests.")
     ] = False,
+    chaos: Annotated[
+        int | None, typer.Option(metavar="SEED", help="Kill, freeze and slow the job's own workers.")
+    ] = None,
+    chaos_rate: Annotated[
+        float | None,
+        typer.Option(min=1e-9, max=0.5, help="The chance of a fault in a step; 0.02 by default."),
+    ] = None,
     strict_groups: Annotated[
         bool, typer.Option("--strict-groups", help="Make a fallback to the job's groups an error.")
     ] = False,
@@ -132,6 +139,8 @@ def configure(
         share_gpu=share_gpu,
         stock_backend=backend is arguments.Backend.STOCK,
         strict_groups=strict_groups,
+        chaos=chaos,
+        chaos_rate=chaos_rate,
         config_log_dir=config_log_dir and config_log_dir.absolute(),
     )
 

@@ -6,7 +6,18 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from closeranks.control.messages import Borrow, Dumped, Hello, Leaving, Notice, Paused, Raised, Site, Upward
+from closeranks.control.messages import (
+    Borrow,
+    Dumped,
+    Hello,
+    Leaving,
+    Notice,
+    Paused,
+    Raised,
+    Site,
+    Traits,
+    Upward,
+)
 from closeranks.launcher.children import Children
 from closeranks.launcher.config import Config, LaunchError
 from closeranks.launcher.journal import Journal
@@ -160,6 +171,7 @@ class Agent:
         return worker is not None and worker.has_free_device
 
     def _on_message(self, process: Process, message: Upward) -> None:
+        self.watch.on_message(process, message)
         match message:
             case Borrow():
                 self.workers.lend(process, message)
@@ -175,7 +187,7 @@ class Agent:
                 self.journal.say(text, once=True)
             case Dumped():
                 process.has_dumped = True
-            case Hello():
+            case Hello() | Traits():
                 pass
             case _:
                 if isinstance(message, Ready):

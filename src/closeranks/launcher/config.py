@@ -8,6 +8,7 @@ from pathlib import Path
 from closeranks.launcher.watch.settings import WatchSettings
 
 DEFAULT_MAX_RESTARTS = 100
+DEFAULT_CHAOS_RATE = 0.02
 
 
 class LaunchError(Exception):
@@ -56,6 +57,10 @@ class Config:
     share_gpu: bool = False
     stock_backend: bool = False
     strict_groups: bool = False
+    chaos: int | None = None
+    chaos_rate: float | None = None
+    digest_dir: Path | None = None
+    """Where workers write checksums of their state, for a drill."""
     config_log_dir: Path | None = None
     token: str = field(default_factory=secrets.token_hex, repr=False)
 

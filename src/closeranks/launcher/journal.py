@@ -19,7 +19,7 @@ from closeranks.launcher.output import write_all
 from closeranks.recorder import Ending, RingCopy
 
 FORMAT = 1
-_OF_ONE_RUN = ("run.json", "events.jsonl", "logs", "rings", "torch", "pace.jsonl")
+_OF_ONE_RUN = ("run.json", "events.jsonl", "logs", "rings", "torch", "pace.json", "status.json")
 
 
 class Journal:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from closeranks.control import environment
-from closeranks.launcher.config import DEFAULT_MAX_RESTARTS, Config
+from closeranks.launcher.config import DEFAULT_CHAOS_RATE, DEFAULT_MAX_RESTARTS, Config
 
 SEAT_VARIABLES = ("RANK", "LOCAL_RANK", "ROLE_RANK")
 
@@ -41,6 +41,10 @@ def job_variables(config: Config, dump_folder: Path) -> dict[str, str]:
         **({environment.CONFIG_LOG_DIR: str(config.config_log_dir)} if config.config_log_dir else {}),
         **({"NCCL_IB_DISABLE": "1", "NCCL_RAS_ENABLE": "0"} if config.share_gpu else {}),
     }
+    if config.chaos is not None:
+        ours[environment.CHAOS] = f"{config.chaos}:{config.chaos_rate or DEFAULT_CHAOS_RATE}"
+    if config.digest_dir is not None:
+        ours[environment.DIGEST_DIR] = str(config.digest_dir)
     inherited = {name: value for name, value in os.environ.items() if name not in SEAT_VARIABLES}
     return defaults | inherited | ours
 
