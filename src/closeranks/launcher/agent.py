@@ -107,7 +107,7 @@ class Agent:
         match order:
             case Begin(term, node, restarts, fault):
                 self.placement = replace(self.placement, node=node, restarts=restarts)
-                self.workers.forget_memory()
+                self.workers.memory.forget()
                 if fault is not None:
                     self.narrator.fault(term - 1, fault)
                     self.journal.say(f"all workers start again (restart {restarts}).")
@@ -126,6 +126,16 @@ class Agent:
             by_spare = [isinstance(action, Promote) for action in filled if isinstance(order, Fence)]
             self.narrator.term_started(order.term, seated, by_spare)
         self.watch.on_order(order)
+
+    def mirror_lag(self) -> int | None:
+        """How many finished steps the loss of this host would repeat. None if it needs no snapshots."""
+        lags = []
+        for process in self.workers.seated():
+            assert process.rank is not None
+            index = self.workers.memory.index(process.rank)
+            if index.is_needed and index.safe is not None:
+                lags.append(max(0, process.ring.read(last=0).step - index.safe))
+        return max(lags, default=None)
 
     def perform(self, actions: list[Action]) -> None:
         for action in actions:

@@ -5,7 +5,7 @@ import os
 import secrets
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from functools import partial
 
@@ -16,11 +16,13 @@ from closeranks.control.messages import Borrow, Dump, Lent, Upward, Welcome
 from closeranks.launcher.children import Children
 from closeranks.launcher.config import Config, Program
 from closeranks.launcher.journal import Journal
+from closeranks.launcher.memory import SeatMemory
 from closeranks.launcher.output import Output
 from closeranks.launcher.process import Process
 from closeranks.launcher.switchboard import Switchboard
 from closeranks.launcher.variables import Placement, seat_variables
 from closeranks.recorder import Ending, Recording
+from closeranks.state.mirrors import whose
 
 _BOOTSTRAP = "closeranks.launcher.bootstrap"
 _EXIT_SECONDS = 2.0
@@ -47,7 +49,10 @@ class Workers:
         self.alive: dict[int, Process] = {}
         """By number, until they are reaped."""
         self._config, self._children, self._journal, self._on_exit = config, children, journal, on_exit
-        self._memory: dict[tuple[int, str], int] = {}
+        self.memory = SeatMemory()
+        self.mirrors_are_in = asyncio.Event()
+        """Clear while the agent copies what this host is to mirror. Workers get none of it until then."""
+        self.mirrors_are_in.set()
         self._outputs: list[Output] = []
         self._tasks: set[asyncio.Task[None]] = set()
         self._switchboard = Switchboard(self._with_key, on_message, Welcome(str(journal.dump_folder)))
@@ -119,32 +124,39 @@ class Workers:
         if is_alone():
             action()
         else:
-            task = asyncio.create_task(wait())
-            self._tasks.add(task)
-            task.add_done_callback(self._tasks.discard)
+            self._later(wait())
+
+    def _later(self, work: Coroutine[None, None, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
 
     def lend(self, process: Process, request: Borrow) -> None:
         if process.rank is None or process.ending is not None:
             return
-        key = (process.rank, request.name)
-        if key not in self._memory:
-            self._memory[key] = os.memfd_create(f"closeranks-{request.name[:64]}")
-        lend = partial(process.tell, Lent(request.name), (self._memory[key],))
-        if request.exclusive:
+        rank, name = whose(process.rank, request.name)
+
+        def lend() -> None:
+            if process.ending is None:
+                process.tell(Lent(request.name), (self.memory.file(rank, name),))
+
+        async def lend_mirror() -> None:
+            await self.mirrors_are_in.wait()
+            lend()
+
+        if rank != process.rank:
+            self._later(lend_mirror())
+        elif request.exclusive:
             self.after_predecessor(process, lend)
         else:
             lend()
-
-    def forget_memory(self) -> None:
-        while self._memory:
-            os.close(self._memory.popitem()[1])
 
     def save_ring(self, process: Process) -> None:
         if self._journal.folder is not None and process.rank is not None:
             self._journal.save_ring(process.ring.copy(), process.ending, process.stacks())
 
-    def tail(self, process: Process) -> Recording:
-        tail = process.ring.read(last=_TAIL)
+    def tail(self, process: Process, last: int = _TAIL) -> Recording:
+        tail = process.ring.read(last=last)
         tail.ending, tail.stacks = process.ending, process.stacks()
         return tail
 
@@ -158,6 +170,6 @@ class Workers:
 
     def close(self) -> None:
         self._switchboard.close()
-        self.forget_memory()
+        self.memory.forget()
         for output in self._outputs:
             output.drain(1.0)
