@@ -169,13 +169,18 @@ class Feed:
         self.position = position
         if step in self._draws or step == self._next_step:
             return
-        if position is None:
+        if position is None or not position.drawn:
+            self._iterator = iter(())
             self._rewind()
         else:
             with self._keeping_generators():
                 self._seek(position)
         self._draws.clear()
         self._head, self._next_step = position, step
+
+    def before_pass(self, epoch: int) -> Position:
+        """The place at which the next batch is the first of this pass."""
+        return Position(_Start(epoch - 1, Generators.capture(self._device), []), 0, 0, None, None)
 
     def _rewind(self) -> None:
         """Back to before the first batch. The script's generators are restored with the rest of its state."""

@@ -8,6 +8,8 @@ import msgspec
 import numpy as np
 import torch
 
+from closeranks._compat.dtensor_generator import is_synchronised, set_synchronised
+
 
 class Generators(msgspec.Struct, array_like=True, frozen=True):
     python: bytes
@@ -15,6 +17,8 @@ class Generators(msgspec.Struct, array_like=True, frozen=True):
     numpy: tuple[bytes, int, int, float]
     cpu: bytes
     device: bytes
+    is_synchronised: bool = False
+    """Whether DTensor has made its one broadcast of the device's generator."""
 
     @classmethod
     def capture(cls, device: torch.device) -> "Generators":
@@ -27,6 +31,7 @@ class Generators(msgspec.Struct, array_like=True, frozen=True):
             (key.tobytes(), position, has_gauss, cached),  # type: ignore[attr-defined, arg-type]
             state_bytes(torch.get_rng_state()),
             b"" if on_device is None else state_bytes(on_device),
+            is_synchronised(),
         )
 
     def restore(self, device: torch.device) -> None:
@@ -35,6 +40,7 @@ class Generators(msgspec.Struct, array_like=True, frozen=True):
         torch.set_rng_state(state_tensor(self.cpu))
         if self.device and device.type != "cpu":
             torch.get_device_module(device).set_rng_state(state_tensor(self.device), device)
+            set_synchronised(self.is_synchronised, device)
 
 
 def state_bytes(state: torch.Tensor) -> bytes:

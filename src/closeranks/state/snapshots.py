@@ -1,23 +1,48 @@
-"""Copies of all of a rank's protected state, in memory that its agent holds."""
+"""Copies of all of a rank's protected state, in memory that its agent holds.
 
-import mmap
+A generation is one run of bytes: a head, the tensors, and an index with the small state. A table says which
+generations are whole. Both outlive the worker.
+"""
+
 import os
 import struct
-from collections.abc import Callable, Sequence
-from itertools import accumulate
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import NamedTuple
 
 import msgspec
 import torch
 from torch import Tensor
 
+from closeranks.state import snapshots_memory
 from closeranks.state.codec import Outline
-from closeranks.state.layouts import memory_of
 from closeranks.state.protected import ProtectedState, Small
+from closeranks.state.snapshots_memory import Shelf
 
-_GENERATIONS = 2
-_ENTRY = struct.Struct("qq")
-"""A generation's step plus one, or 0 while it is not whole, and the length of its index."""
-_ALIGNMENT = 64
+FORMAT_VERSION = 1
+GENERATIONS = 2
+_SLOTS = 8
+"""Those after the first two are used only while generations are pinned."""
+_ENTRY = struct.Struct("<qqq")
+_HEAD = struct.Struct("<qq")
+"""The format's version, and where the index begins."""
+
+
+class Generation(NamedTuple):
+    """The first `size` bytes of the descriptor, which stays the property of `Snapshots`."""
+
+    step: int
+    descriptor: int
+    size: int
+
+
+class _Entry(NamedTuple):
+    step: int = -1
+    """Negative while the slot holds nothing whole."""
+    size: int = 0
+    is_pinned: bool = False
 
 
 class _Index(msgspec.Struct, array_like=True):
@@ -25,79 +50,194 @@ class _Index(msgspec.Struct, array_like=True):
     outline: Outline
 
 
-def _offsets(start: int, tensors: Sequence[Tensor]) -> list[int]:
-    """Where each tensor lies, after `start` bytes of index, and at last where they end."""
-    return list(
-        accumulate(-(-size // _ALIGNMENT) * _ALIGNMENT for size in (start, *(t.nbytes for t in tensors)))
-    )
+class _Pending(NamedTuple):
+    slot: int
+    step: int
+    size: Future[int]
+    tensors: Sequence[Tensor]
+    """Held, so that a device does not use their memory again while it copies them."""
 
 
 class Snapshots:
-    """A new generation overwrites the oldest, so a kill in the middle of one loses nothing."""
+    """A new generation overwrites neither the newest nor a pinned one, so a kill in its middle loses nothing.
+
+    Any thread may ask, pin and install. One thread takes and restores.
+    """
 
     def __init__(self, borrow: Callable[..., int]) -> None:
         self._borrow = borrow
         self._table = borrow("snapshots")
-        self._files: dict[int, int] = {}
-        self._memories: dict[int, Tensor] = {}
+        self._shelves: dict[int, Shelf] = {}
+        self._lock = threading.RLock()
+        self._being_written: set[int] = set()
+        self._pending: _Pending | None = None
+        self._copier = ThreadPoolExecutor(1, "closeranks-snapshots")
+        self._stream: torch.Stream | None = None
 
-    def _entry(self, slot: int) -> tuple[int, int]:
-        step, length = _ENTRY.unpack(
-            os.pread(self._table, _ENTRY.size, slot * _ENTRY.size).ljust(_ENTRY.size, b"\0")
-        )
-        return step - 1, length
+    def _entries(self) -> list[_Entry]:
+        table = os.pread(self._table, _SLOTS * _ENTRY.size, 0).ljust(_SLOTS * _ENTRY.size, b"\0")
+        return [_Entry(step - 1, size, bool(pin)) for step, size, pin in _ENTRY.iter_unpack(table)]
 
-    def _set_entry(self, slot: int, step: int, length: int = 0) -> None:
-        os.pwrite(self._table, _ENTRY.pack(step + 1, length), slot * _ENTRY.size)
+    def _set(self, slot: int, entry: _Entry) -> None:
+        os.pwrite(self._table, _ENTRY.pack(entry.step + 1, entry.size, entry.is_pinned), slot * _ENTRY.size)
 
-    def _slots(self) -> dict[int, int]:
-        return {step: slot for slot in range(_GENERATIONS) if (step := self._entry(slot)[0]) >= 0}
+    def _whole(self) -> dict[int, tuple[int, _Entry]]:
+        with self._lock:
+            return {
+                entry.step: (slot, entry) for slot, entry in enumerate(self._entries()) if entry.step >= 0
+            }
+
+    def _shelf(self, slot: int) -> Shelf:
+        with self._lock:
+            if slot not in self._shelves:
+                self._shelves[slot] = Shelf(self._borrow(f"snapshot-{slot}", exclusive=True))
+            return self._shelves[slot]
 
     def steps(self) -> tuple[int, ...]:
         """The steps at whose start a whole snapshot was taken."""
-        return tuple(sorted(self._slots()))
+        return tuple(sorted(self._whole()))
 
-    def _memory(self, slot: int, size: int = 0) -> Tensor:
-        if slot not in self._files:
-            self._files[slot] = self._borrow(f"snapshot-{slot}", exclusive=True)
-        file = self._files[slot]
-        if os.fstat(file).st_size < size:
-            os.ftruncate(file, size + (1 << 16))  # The index grows a little from step to step.
-            self._memories.pop(slot, None)
-        if slot not in self._memories:
-            self._memories[slot] = torch.frombuffer(mmap.mmap(file, 0), dtype=torch.uint8)
-        return self._memories[slot]
+    def pinned(self) -> tuple[int, ...]:
+        return tuple(sorted(step for step, (_, entry) in self._whole().items() if entry.is_pinned))
+
+    def pin(self, step: int) -> Generation | None:
+        """Keep a generation until it is unpinned or discarded, also by a later holder of the seat.
+
+        Returns None if it is not whole, or no longer.
+        """
+        with self._lock:
+            if (found := self._whole().get(step)) is None:
+                return None
+            slot, entry = found
+            self._set(slot, entry._replace(is_pinned=True))
+            return Generation(step, self._shelf(slot).descriptor, entry.size)
+
+    def unpin(self, step: int) -> None:
+        with self._lock:
+            if found := self._whole().get(step):
+                self._set(found[0], found[1]._replace(is_pinned=False))
+
+    def _claim(self, step: int) -> int:
+        with self._lock:
+            self.discard(step)
+            whole = self._whole()
+            kept = {slot for s, (slot, entry) in whole.items() if entry.is_pinned or s == max(whole)}
+            free = [slot for slot in range(_SLOTS) if slot not in kept | self._being_written]
+            if not free:
+                raise RuntimeError(f"too many snapshots are pinned: those of steps {self.pinned()}")
+            self._set(free[0], _Entry())
+            self._being_written.add(free[0])
+            if not self.pinned():
+                for slot in free[1:]:
+                    if slot >= GENERATIONS and (slot in self._shelves or self._entries()[slot].step >= 0):
+                        self._set(slot, _Entry())
+                        self._shelf(slot).empty()
+                        os.close(self._shelves.pop(slot).descriptor)
+            return free[0]
+
+    def _release(self, slot: int, entry: _Entry) -> None:
+        with self._lock:
+            self._set(slot, entry)
+            self._being_written.discard(slot)
+
+    @contextmanager
+    def install(self, step: int, size: int) -> Iterator[memoryview]:
+        """Room for the bytes of a `Generation`. It is whole once the block ends without an exception."""
+        slot, entry = self._claim(step), _Entry()
+        try:
+            yield self._shelf(slot).reserve(size)
+            entry = _Entry(step, size)
+        finally:
+            self._release(slot, entry)
 
     def take(self, step: int, small: Small, outline: Outline, tensors: Sequence[Tensor]) -> None:
-        slot = self._slots().get(step, min(range(_GENERATIONS), key=self._entry))
-        self._set_entry(slot, -1)
-        index = msgspec.msgpack.encode(_Index(small, outline))
-        offsets = _offsets(len(index), tensors)
-        memory = self._memory(slot, offsets[-1])
-        os.pwrite(self._files[slot], index, 0)
-        for tensor, offset in zip(tensors, offsets, strict=False):
-            memory[offset : offset + tensor.nbytes].copy_(memory_of(tensor))
-        self._set_entry(slot, step, len(index))
+        """Copy on this thread, which is the quickest way for small state."""
+        slot, entry = self._claim(step), _Entry()
+        try:
+            shelf = self._shelf(slot)
+            size = _write_index(shelf, _Index(small, outline))
+            snapshots_memory.copy(shelf.views(outline.layouts), tensors)
+            entry = _Entry(step, size)
+        finally:
+            self._release(slot, entry)
+
+    def begin(
+        self, step: int, small: Small, outline: Outline, tensors: Sequence[Tensor], device: torch.device
+    ) -> None:
+        """Copy in the background, after the device's work so far. `end` must follow."""
+        assert self._pending is None
+        slot = self._claim(step)
+        if device.type != "cpu":
+            self._stream = self._stream or torch.Stream(device)
+            self._stream.wait_stream(torch.accelerator.current_stream(device))
+        size = self._copier.submit(self._fill, self._shelf(slot), _Index(small, outline), tensors, device)
+        self._pending = _Pending(slot, step, size, tensors)
+
+    def _fill(self, shelf: Shelf, index: _Index, tensors: Sequence[Tensor], device: torch.device) -> int:
+        size = _write_index(shelf, index)
+        if self._stream is not None:
+            torch.accelerator.set_stream(self._stream)  # For this thread only, and with it the device.
+            shelf.lock(device)
+        snapshots_memory.copy(shelf.views(index.outline.layouts), tensors, non_blocking=True)
+        return size
+
+    def wait(self) -> None:
+        """Returns when the tensors that `begin` was given may change again."""
+        if self._pending is not None:
+            self._pending.size.result()
+            if self._stream is not None:
+                self._stream.synchronize()
+
+    def end(self, *, is_whole: bool) -> None:
+        """`is_whole` vouches that no tensor has changed since `begin`."""
+        if (pending := self._pending) is None:
+            return
+        entry = _Entry()
+        try:
+            self.wait()
+            if is_whole:
+                entry = _Entry(pending.step, pending.size.result())
+        finally:
+            self._pending = None
+            self._release(pending.slot, entry)
 
     def restore(self, step: int, state: ProtectedState) -> Small:
         """Put the bulk back, and return the small state that goes with it."""
-        slot = self._slots()[step]
-        memory, length = self._memory(slot), self._entry(slot)[1]
-        index = msgspec.msgpack.decode(os.pread(self._files[slot], length, 0), type=_Index)
+        slot, entry = self._whole()[step]
+        shelf = self._shelf(slot)
+        contents = shelf.reserve(entry.size)
+        version, start = _HEAD.unpack_from(contents)
+        if version != FORMAT_VERSION:
+            raise ValueError(f"the snapshot has format {version}: run the same closeranks on every host")
+        index = msgspec.msgpack.decode(contents[start:], type=_Index)
         tensors = state.room_for(index.outline)
-        for tensor, offset in zip(tensors, _offsets(length, tensors), strict=False):
-            memory_of(tensor).copy_(memory[offset : offset + tensor.nbytes])
+        snapshots_memory.copy(tensors, shelf.views(index.outline.layouts))
         state.restore_bulk(index.outline, tensors)
         return index.small
 
+    def discard(self, step: int) -> None:
+        with self._lock:
+            if found := self._whole().get(step):
+                self._set(found[0], _Entry())
+
     def discard_after(self, last: int) -> None:
-        for step, slot in self._slots().items():
+        """Pinned ones too."""
+        for step in self.steps():
             if step > last:
-                self._set_entry(slot, -1)
+                self.discard(step)
 
     def free(self) -> None:
         """Discard every generation, and give its memory back."""
-        self.discard_after(-1)
-        self._memories.clear()
-        for file in self._files.values():
-            os.ftruncate(file, 0)
+        with self._lock:
+            self.discard_after(-1)
+            for slot in self._shelves.keys() - self._being_written:
+                self._shelves[slot].empty()
+
+
+def _write_index(shelf: Shelf, index: _Index) -> int:
+    """Make room for the whole generation, and return its size."""
+    start, encoded = shelf.end_of(index.outline.layouts), msgspec.msgpack.encode(index)
+    contents = shelf.reserve(start + len(encoded))
+    _HEAD.pack_into(contents, 0, FORMAT_VERSION, start)
+    contents[start:] = encoded
+    return len(contents)

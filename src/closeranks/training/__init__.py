@@ -5,6 +5,7 @@ loop.py       the loop, without recovery          guarded.py   the loop in which
 step.py       what the user's code sees           habits.py    what a loop does around its commit
 votes.py      the vote                            keeping.py   when snapshots are taken
 recovery.py   from a fault to the next term       handover.py  large state, from a peer to a newcomer
+shard.py      cr.shard                            saving.py    when checkpoints are written and read
 """
 
 from closeranks.training.job import Job, init

@@ -32,7 +32,6 @@ from closeranks.state.entries import OptimizerEntry
 from closeranks.state.generators import Generators
 from closeranks.state.protected import Own, ProtectedState, Small, changed
 from closeranks.state.records import Records
-from closeranks.state.snapshots import Snapshots
 from closeranks.training import chaos
 from closeranks.training.exits import was_left_on_purpose
 from closeranks.training.gradients import CarriedGradients
@@ -41,6 +40,8 @@ from closeranks.training.keeping import Keeper
 from closeranks.training.loop import Loop
 from closeranks.training.progress import Progress
 from closeranks.training.recovery import recover
+from closeranks.training.safekeeping import Safekeeping
+from closeranks.training.saving import STOPPED
 from closeranks.training.seat import Seat
 from closeranks.training.step import Stage, Step
 from closeranks.training.votes import DisagreementError, Motion, Question, Wish, vote
@@ -53,11 +54,12 @@ class GuardedLoop(Loop):
         wrappers: Sequence[DistributedDataParallel],
         count: int | None,
         seat: Seat,
+        wanted: Safekeeping,
     ) -> None:
-        super().__init__(state, wrappers, count, seat.network.recorder)
+        super().__init__(state, wrappers, count, seat.network.recorder, wanted)
         self._seat, self._network = seat, seat.network
         self._habits = Habits(state, seat.notice)
-        self._keeper = Keeper(state, Snapshots(seat.client.borrow))
+        self._keeper = Keeper(state, seat, self.saver, wanted.snapshot_every)
         self._progress = Progress(state, Records(seat.client.borrow("records")), self._keeper, self._habits)
         self._gradients = CarriedGradients(state.optimizers)
         self._chaos = chaos.Chaos(seat.rank, seat.world_size)
@@ -83,10 +85,12 @@ class GuardedLoop(Loop):
         )
         if self._seat.is_replacement:
             return
-        self._progress.arrive(0, self._progress.now())
-        # Before the vote, so that a loss from then on finds one.
-        self._keeper.step_begins(0, self._progress.small, Wish.SNAPSHOT | self._habits.known)
         try:
+            self.index = self.saver.resume()
+            self._progress.first = self.index
+            self._progress.arrive(self.index, self._progress.now())
+            # Before the vote, so that a loss from then on finds a snapshot.
+            self._keeper.open(self.index, self._progress.small, self._habits.known)
             self._confirm()
         except FaultError:
             return  # If the vote passed anywhere, the job recovers. If not, the agent ends it.
@@ -94,23 +98,31 @@ class GuardedLoop(Loop):
 
     def _let_go(self) -> None:
         self._network.lenient, self._network.watcher = False, None
+        self._keeper.abandon()
         self._gradients.forget()
 
     def _vote(self, motion: Motion, wishes: Wish = Wish.NONE) -> Wish:
+        agreed = Wish(self._exchange(motion, wishes | self._habits.known))
+        self._habits.learn(agreed)
+        return agreed
+
+    def _exchange(self, motion: Motion, bits: int) -> int:
         seat, recorder = self._seat, self._network.recorder
         self._network.check()
         assert seat.wire is not None
         token = recorder.begin(self._votes, COMMIT)
         try:
-            agreed = vote(seat.wire, seat.rank, seat.world_size, motion, wishes | self._habits.known)
+            agreed = vote(seat.wire, seat.rank, seat.world_size, motion, bits)
         except DisagreementError as error:
             seat.end_job(str(error))
         except FaultError:
             recorder.fail(token)
             raise
         recorder.finish(token)
-        self._habits.learn(agreed)
         return agreed
+
+    def poll(self, bits: int) -> int:
+        return self._exchange(Motion(Question.POLL, self.index), bits)
 
     def _confirm(self) -> None:
         self._agreed = self._vote(Motion(Question.OPEN, self._progress.reached), self._keeper.wishes())
@@ -126,6 +138,8 @@ class GuardedLoop(Loop):
         network = self._network
         network.fence(network.term + 1, "")  # Another thread may still be failing the pending operations.
         network.lenient = True
+        self._keeper.abandon()
+        self.forget_step()
         for ddp in self.wrappers:
             forget_backward(ddp)
         network.lenient = False
@@ -137,7 +151,7 @@ class GuardedLoop(Loop):
             if self._network.fault is not None:
                 self._recover()
             try:
-                if self._is_closing or not super().has_next():
+                if self._is_closing or self.is_over:
                     self._close()
                     return False
                 self._between_steps()
@@ -150,6 +164,11 @@ class GuardedLoop(Loop):
             self._digests.write(self.index, self.state)
 
     def _between_steps(self) -> None:
+        must_stop = bool(self._agreed & Wish.STOP)
+        self.saver.between_steps(self.index, lambda: self._progress.small, stop=must_stop)
+        if must_stop:
+            self._close()
+            raise SystemExit(STOPPED)
         self._note_digests()
         self._keeper.step_begins(self.index, self._progress.small, self._agreed)
         if self._agreed & Wish.YIELD:
@@ -160,6 +179,7 @@ class GuardedLoop(Loop):
         self._network.check()
 
     def _close(self) -> None:
+        self.saver.finish(self.index, (lambda: self._progress.small) if self.is_over else None)
         self._note_digests()
         self._vote(Motion(Question.CLOSE, self.index))
         self._seat.client.send(Closed())
@@ -199,7 +219,7 @@ class GuardedLoop(Loop):
             torch.accelerator.synchronize()
         network.check()
         assert progress.start is not None
-        self._habits.is_spoiled(progress.start)
+        self._keeper.before_vote(is_spoiled=self._habits.is_spoiled(progress.start))
         progress.record(step.index + 1, own, final=False)
         self._chaos.reach(chaos.Moment.BEFORE_VOTE)
         wishes = self._keeper.wishes() | (Wish.YIELD if self._seat.client.latest(Vacate) else Wish.NONE)
@@ -297,6 +317,7 @@ class GuardedLoop(Loop):
 
     @contextmanager
     def pause(self, reason: str, site: str) -> Iterator[None]:
+        self._keeper.before_pause()
         network, modes = self._network, self.state.modes()
         before = network.lenient, network.verified
         failures = network.failures

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from numbers import Integral
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -30,6 +31,7 @@ from closeranks.state.protected import ProtectedState
 from closeranks.training.guarded import GuardedLoop
 from closeranks.training.loop import Loop
 from closeranks.training.replicate import WrapperWatch, check_wrappers
+from closeranks.training.safekeeping import Safekeeping
 from closeranks.training.seat import Seat
 from closeranks.training.step import Step
 
@@ -57,11 +59,20 @@ class Job:
         state: Mapping[str, Any],
         data: Iterable[Any] | None = None,
         microbatches: int = 1,
+        snapshot_every: int | None = None,
+        checkpoint_dir: str | os.PathLike[str] | None = None,
+        checkpoint_every: int | None = None,
+        checkpoint_keep: int = 3,
     ) -> Iterator[Step]:
         """Yield steps 0 to `n` - 1, or until `break`. After a fault, a step may be yielded again.
 
         `state` maps names to all that a step depends on: anything with `state_dict` and `load_state_dict`.
         `data` is read pass after pass, `microbatches` batches to a step. A job has one loop.
+
+        State that has no replica is copied to a snapshot on every step, or on every `snapshot_every`-th; 0
+        turns snapshots off. With `checkpoint_dir` the loop resumes from the newest whole checkpoint there,
+        and writes one every `checkpoint_every` steps, after step `n` - 1, and on SIGTERM, when it then raises
+        `SystemExit(143)`. The newest `checkpoint_keep` are kept.
         """
         if self._loop is not None:
             raise RuntimeError(
@@ -73,16 +84,30 @@ class Job:
         _check_count("microbatches", microbatches, 1)
         if data is None and microbatches != 1:
             raise ValueError(f"microbatches={microbatches} needs data=")
+        if snapshot_every is not None:
+            _check_count("snapshot_every", snapshot_every, 0)
+        _check_count("checkpoint_keep", checkpoint_keep, 1)
+        if checkpoint_every is not None:
+            _check_count("checkpoint_every", checkpoint_every, 1)
+            if checkpoint_dir is None:
+                raise ValueError(f"checkpoint_every={checkpoint_every} needs checkpoint_dir=")
+        wanted = Safekeeping(
+            snapshot_every=snapshot_every,
+            checkpoint_dir=None if checkpoint_dir is None else _usable_folder(checkpoint_dir),
+            checkpoint_every=checkpoint_every,
+            checkpoint_keep=checkpoint_keep,
+            excused=_excused,
+        )
         wrappers = self._wrappers.stop()
         feed = None if data is None else Feed(data, microbatches, self.device)
         protected = ProtectedState(state, feed, wrappers, device=self.device, world_size=self.world_size)
         if self._seat is None:
             network = current_network()
-            self._loop = Loop(protected, wrappers, n, network and network.recorder)
+            self._loop = Loop(protected, wrappers, n, network and network.recorder, wanted)
         else:
             check_wrappers(wrappers, {id(p) for entry in protected.modules for p in entry.parameters})
             _check_recoverable(self._seat, protected)
-            self._loop = GuardedLoop(protected, wrappers, n, self._seat)
+            self._loop = GuardedLoop(protected, wrappers, n, self._seat, wanted)
         return self._loop.run()
 
     def pause(self, reason: str = "") -> AbstractContextManager[None]:
@@ -98,20 +123,49 @@ class Job:
         if self._is_paused:
             yield
             return
-        client, loop = connect(), self._loop
+        loop = self._loop
         self._is_paused = True
-        if client is not None:
-            client.send(Paused(reason or "paused"))
         try:
-            with loop.pause(reason, site) if loop is not None and loop.is_running else nullcontext():
+            with (
+                _excused(reason or "paused"),
+                loop.pause(reason, site) if loop is not None and loop.is_running else nullcontext(),
+            ):
                 yield
         finally:
             self._is_paused = False
-            if client is not None:
-                client.send(Paused(None))
 
     def __repr__(self) -> str:
         return f"Job(rank={self.rank}, world_size={self.world_size}, device={str(self.device)!r})"
+
+
+@contextmanager
+def _excused(reason: str) -> Iterator[None]:
+    client = connect()
+    if client is not None:
+        client.send(Paused(reason))
+    try:
+        yield
+    finally:
+        if client is not None:
+            client.send(Paused(None))
+
+
+def _usable_folder(given: str | os.PathLike[str]) -> Path:
+    """Better to hear of a bad path now than at the first checkpoint, hours on."""
+    if not isinstance(given, str | os.PathLike):
+        raise TypeError(f"checkpoint_dir must be a path, not {given!r}")
+    if not os.fspath(given) or "://" in os.fspath(given):
+        raise ValueError(f"checkpoint_dir must be a folder on a mounted file system, not {given!r}")
+    folder = Path(given).expanduser().absolute()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ValueError(
+            f"checkpoint_dir={str(folder)!r} cannot be made a folder: {error.strerror}"
+        ) from error
+    if not os.access(folder, os.R_OK | os.W_OK | os.X_OK):
+        raise ValueError(f"checkpoint_dir={str(folder)!r} cannot be read and written by this user")
+    return folder
 
 
 def _check_count(name: str, value: object, least: int) -> None:

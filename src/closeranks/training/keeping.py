@@ -1,43 +1,183 @@
 """When snapshots are taken.
 
-A job whose state has no replica, or whose loop has one of the `Habits`, takes one on every step. Any other
-needs none, and takes one now and then only while its state is so small that this costs next to nothing: it
-covers the first time that a loop shows a habit, and the loss of every worker at once.
+A job whose state has no replica, or whose loop has one of the `Habits`, takes one on every step, or as
+`snapshot_every=` says. Any other needs none, and takes one now and then only while its state is so small that
+this costs next to nothing: it covers the first time that a loop shows a habit, and the loss of every worker
+at once.
+
+The snapshot of a step's start is copied while that step runs, and is whole before this rank votes. So once the
+vote has passed it is whole on every rank, and the next may overwrite the one before it.
 """
 
+import os
 import time
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from closeranks._compat.default_group import default_group
+from closeranks._compat.dtensors import local_of
+from closeranks.control import environment
+from closeranks.state import snapshots_memory
+from closeranks.state.checkpoints import DamagedError
+from closeranks.state.entries import OptimizerEntry
 from closeranks.state.protected import ProtectedState, Small
-from closeranks.state.snapshots import Snapshots
+from closeranks.state.snapshots import GENERATIONS, Snapshots
+from closeranks.state.snapshots_memory import in_units
 from closeranks.training.habits import LASTING
+from closeranks.training.saving import Saver
+from closeranks.training.seat import Seat
 from closeranks.training.votes import Wish
 
 PRECAUTION_BYTES = 32 << 20
+BACKGROUND_BYTES = 1 << 20
+"""Less is copied sooner than a thread wakes."""
 _PRECAUTION_SHARE = 0.002
 """Of the job's time."""
+_VOLATILE_BYTES = 1 << 18
+_CURE = "Use more hosts, or pass snapshot_every=0 and checkpoint_dir= to job.steps, to recover from disk."
 
 
 class Keeper:
-    def __init__(self, state: ProtectedState, snapshots: Snapshots) -> None:
-        self.snapshots = snapshots
-        self._state = state
-        self._precaution_due = 0.0
+    def __init__(self, state: ProtectedState, seat: Seat, saver: Saver, every: int | None) -> None:
+        self.snapshots = Snapshots(seat.client.borrow)
+        self.saver = saver
+        self.generations = GENERATIONS
+        """How many copies of its ranks' state a host must have room for."""
+        self._state, self._seat, self._every = state, seat, every
+        self._precaution_due = 0.0 if every is None else float("inf")
+        self._owed: int | None = None
+        """A step that gets a snapshot whatever `every` says, and does not begin until that is whole."""
+        self._unconfirmed: int | None = None
+        """The step of a snapshot from the background, which may have been spoiled on another rank."""
+        self._buffer_owners = [m for e in state.modules for m in e.value.modules() if m._buffers]
 
     def wishes(self) -> Wish:
         """What to ask of all ranks in a vote."""
-        return Wish.SNAPSHOT if time.monotonic() >= self._precaution_due else Wish.NONE
+        wishes = Wish.SNAPSHOT if time.monotonic() >= self._precaution_due else Wish.NONE
+        return wishes | Wish.STOP if self.saver.was_told_to_stop else wishes
+
+    def open(self, step: int, small: Small, known: Wish) -> None:
+        """Take the first snapshot, if any is wanted. It is whole when this returns."""
+        if self._every or (self._every is None and known & LASTING):
+            self._check_memory()
+        self._owed = step
+        self.step_begins(step, small, known | Wish.SNAPSHOT)
 
     def step_begins(self, step: int, small: Small, agreed: Wish) -> None:
-        """`agreed` is what the vote before this step asked for, which is the same on every rank."""
-        if not agreed or step in self.snapshots.steps():
+        """`agreed` is what the vote before this step asked for, which is the same on every rank.
+
+        If a rank is to give up its seat, this step's snapshot is whole when this returns.
+        """
+        if agreed & Wish.YIELD and agreed & LASTING:
+            self._owed = step
+            if self._every == 0:
+                self.saver.finish(step, lambda: small)
+        if self._unconfirmed is not None and self._unconfirmed < step and agreed & Wish.CHANGES_EARLY:
+            self.snapshots.discard(self._unconfirmed)  # The one before it is whole everywhere.
+        self._unconfirmed = None
+        if not self._is_due(step, agreed) or step in self.snapshots.steps():
             return
         started = time.monotonic()
         outline, tensors = self._state.bulk()
-        is_needed = bool(agreed & LASTING)
-        if not is_needed and sum(tensor.nbytes for tensor in tensors) > PRECAUTION_BYTES:
+        size = sum(tensor.nbytes for tensor in tensors)
+        is_precaution = self._every is None and not agreed & LASTING
+        if is_precaution and size > PRECAUTION_BYTES:
             self.snapshots.free()  # An old one would take the job further back than the risk is worth.
             self._precaution_due = float("inf")
             return
-        self.snapshots.take(step, small, outline, tensors)
-        now = time.monotonic()
-        self._precaution_due = now + (now - started) / _PRECAUTION_SHARE
+        with self._needing_memory():
+            if is_precaution or size < BACKGROUND_BYTES:
+                self.snapshots.take(step, small, outline, tensors)
+            else:
+                self.snapshots.begin(step, small, outline, self._steady(tensors), self._state.device)
+                if agreed & Wish.CHANGES_EARLY or step == self._owed:
+                    self.snapshots.end(is_whole=True)
+                else:
+                    self._unconfirmed = step
+        if is_precaution:
+            now = time.monotonic()
+            self._precaution_due = now + (now - started) / _PRECAUTION_SHARE
+
+    def _is_due(self, step: int, agreed: Wish) -> bool:
+        if self._every is None:
+            return bool(agreed & (LASTING | Wish.SNAPSHOT))
+        return self._every > 0 and (step % self._every == 0 or step == self._owed)
+
+    def _steady(self, tensors: list[Tensor]) -> list[Tensor]:
+        """A forward may change small buffers, and even move their memory, so those are copied at once."""
+        buffers = [b for owner in self._buffer_owners for b in owner._buffers.values() if b is not None]
+        volatile = {b.data_ptr() for b in buffers if type(b) is Tensor and b.layout is torch.strided}
+        if not volatile:
+            return tensors
+        return [t.clone() if t.data_ptr() in volatile and t.nbytes <= _VOLATILE_BYTES else t for t in tensors]
+
+    def before_pause(self) -> None:
+        """Evaluation often swaps other weights in and out through `.data`, which leaves no trace."""
+        with self._needing_memory():
+            self.snapshots.wait()
+
+    def before_vote(self, *, is_spoiled: bool) -> None:
+        """`is_spoiled` says that large state has changed since the step began."""
+        with self._needing_memory():
+            self.snapshots.end(is_whole=not is_spoiled)
+
+    def abandon(self) -> None:
+        """The step will not reach its vote."""
+        self.before_vote(is_spoiled=True)
+        self.saver.abandon()
+
+    def restore_checkpoint(self, step: int) -> Small:
+        """A damaged one ends the term, and the next plan finds the one before it."""
+        self._owed = step
+        try:
+            with self.saver.excused("loading a checkpoint"):
+                return self.saver.load(step)
+        except DamagedError as error:
+            if self.saver.newest() == step:
+                self._seat.end_job(f"{error}, and it cannot be set aside.")
+            network = self._seat.network
+            network.break_down(str(error), network.term)
+            network.check()
+            raise
+
+    @contextmanager
+    def _needing_memory(self) -> Iterator[None]:
+        try:
+            yield
+        except MemoryError as error:
+            self._seat.end_job(f"{error}. {_CURE}")
+
+    def _check_memory(self) -> None:
+        """Every rank looks before any takes a snapshot."""
+        _, tensors = self._state.bulk()
+        size = sum(t.nbytes for t in tensors) + sum(map(_state_to_come, self._state.optimizers))
+        host = zlib.crc32(os.environ[environment.HOST].encode())
+        own = torch.tensor([host, size, snapshots_memory.available_memory()], device="cpu")
+        everyone = [torch.empty_like(own) for _ in range(self._seat.world_size)]
+        dist.all_gather(everyone, own, group=default_group())
+        here = [row for row in torch.stack(everyone).tolist() if row[0] == host]
+        state, available = sum(row[1] for row in here), min(row[2] for row in here)
+        if self.generations * state > available:
+            self._seat.end_job(
+                f"snapshots will not fit in this host's memory. Its {len(here)} ranks will hold "
+                f"{in_units(state)} of state, so {self.generations} generations need "
+                f"{in_units(self.generations * state)}, and {in_units(available)} is available. {_CURE}"
+            )
+
+
+def _state_to_come(entry: OptimizerEntry) -> int:
+    """An optimizer makes its state in its first step. This is the least that the usual ones make."""
+    if any(entry.value.state.values()):
+        return 0
+    size = 0
+    for group in entry.value.param_groups:
+        moments = 2 if "betas" in group else 1 if group.get("momentum") else 0
+        size += moments * sum(local_of(p).nbytes for p in group["params"] if p.requires_grad)
+    is_split = getattr(entry.value, "state_is_sharded", hasattr(entry.value, "consolidate_state_dict"))
+    is_whole_here = all(local_of(p) is p for p in entry.parameters)
+    return size // default_group().size() if is_split and is_whole_here else size

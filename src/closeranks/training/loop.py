@@ -3,19 +3,30 @@
 It checks the script as the guarded loop does, and gives the same results.
 """
 
-from collections.abc import Generator, Iterator, Sequence
+import sys
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from closeranks._compat.ddp import expect_buffer_broadcast, overwritten_buffers
+from closeranks._compat.default_group import default_group
+from closeranks._compat.fsdp import forget_iteration
+from closeranks._compat.pipelines import Handshakes
+from closeranks.control.client import connect
+from closeranks.control.messages import Notice
 from closeranks.recorder import Recorder
 from closeranks.state.entries import OptimizerEntry
 from closeranks.state.generators import Generators
 from closeranks.state.protected import ProtectedState
+from closeranks.training.exits import was_left_on_purpose
+from closeranks.training.safekeeping import Safekeeping
+from closeranks.training.saving import POLL_BITS, STOPPED, Saver
 from closeranks.training.step import Stage, Step
 
 
@@ -26,6 +37,7 @@ class Loop:
         wrappers: Sequence[DistributedDataParallel],
         count: int | None,
         recorder: Recorder | None,
+        wanted: Safekeeping,
     ) -> None:
         self.state, self.wrappers, self.count = state, wrappers, count
         self.index = 0
@@ -35,7 +47,9 @@ class Loop:
         self.is_paused = False
         self.stepping: list[OptimizerEntry] = []
         """The optimizers whose `step` is running."""
+        self.saver = Saver(state, wanted, self.poll, _say)
         self._recorder = recorder
+        self._handshakes = Handshakes(self._trial_run)
 
     def run(self) -> Generator[Step, None, None]:
         with ExitStack() as hooks:
@@ -47,6 +61,8 @@ class Loop:
                 hooks.enter_context(entry.value.register_step_post_hook(after))
             self.is_running = True
             hooks.callback(setattr, self, "is_running", False)
+            hooks.enter_context(self._handshakes.watching())
+            self.saver.open(hooks)
             self.open(hooks)
             while self.has_next():
                 step = self.step = self.begin()
@@ -60,9 +76,33 @@ class Loop:
 
     def open(self, hooks: ExitStack) -> None:
         """`hooks` is unwound when the loop ends."""
+        self.index = self.saver.resume()
+
+    @property
+    def is_over(self) -> bool:
+        return self.count is not None and self.index >= self.count
 
     def has_next(self) -> bool:
-        return self.count is None or self.index < self.count
+        saver = self.saver
+        if self.is_over:
+            saver.finish(self.index, self.state.small)
+            return False
+        must_stop = saver.folder is not None and bool(self.poll(saver.was_told_to_stop))
+        saver.between_steps(self.index, self.state.small, stop=must_stop)
+        if must_stop:
+            raise SystemExit(STOPPED)
+        return True
+
+    def poll(self, bits: int) -> int:
+        """The bitwise or of every rank's `bits`."""
+        flags = torch.tensor([bits >> n & 1 for n in range(POLL_BITS)], dtype=torch.uint8, device="cpu")
+        dist.all_reduce(flags, dist.ReduceOp.MAX, group=default_group())
+        return sum(flag << n for n, flag in enumerate(flags.tolist()))
+
+    def forget_step(self) -> None:
+        """Drop what a step that ended early has left in FSDP2 and in pipeline schedules."""
+        forget_iteration(entry.value for entry in self.state.modules)
+        self._handshakes.forget()
 
     def begin(self, attempt: int = 0) -> Step:
         if self._recorder is not None:
@@ -112,6 +152,9 @@ class Loop:
 
     def break_off(self, step: Step) -> None:
         """The caller has left the loop, by `break`, `return` or an exception."""
+        # No new checkpoint: a job that resumed from it would run on, past the reason for the `break`.
+        if self.saver.folder is not None and step._stage is not Stage.RAISED and was_left_on_purpose():
+            self.saver.finish(self.index, None)
 
     @contextmanager
     def pause(self, reason: str, site: str) -> Iterator[None]:
@@ -119,16 +162,36 @@ class Loop:
 
         So training goes on in the same way whether or not a fault cuts the pause short.
         """
+        with self._leaving_no_trace(buffer for ddp in self.wrappers for buffer in overwritten_buffers(ddp)):
+            self.is_paused = True
+            try:
+                yield
+            finally:
+                self.is_paused = False
+
+    @contextmanager
+    def _trial_run(self, stages: list[nn.Module]) -> Iterator[None]:
+        """A pipeline learns its shapes again after each recovery, so that must not show in the results."""
+        with self._leaving_no_trace(buffer for stage in stages for buffer in stage.buffers()):
+            yield
+
+    @contextmanager
+    def _leaving_no_trace(self, changing: Iterable[Tensor]) -> Iterator[None]:
         device = self.state.device
         generators = Generators.capture(device)
-        buffers = [(buffer, buffer.clone()) for ddp in self.wrappers for buffer in overwritten_buffers(ddp)]
-        self.is_paused = True
+        buffers = [(buffer, buffer.clone()) for buffer in changing]
         try:
             yield
         finally:
-            self.is_paused = False
             generators.restore(device)
             for buffer, saved in buffers:
                 buffer.data.copy_(saved)
             for ddp in self.wrappers:
                 expect_buffer_broadcast(ddp)
+
+
+def _say(text: str) -> None:
+    if (client := connect()) is not None:
+        client.send(Notice(text))
+    else:
+        print(f"closeranks: {text}", file=sys.stderr, flush=True)

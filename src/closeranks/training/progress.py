@@ -25,6 +25,8 @@ class Progress:
     """The small state when step `reached` began, and the marks of the large."""
     repeats: Repeats = ()
     repeats_term: int = -1
+    first: int = 0
+    """The step at which this process began or resumed the job."""
 
     def record(self, step: int, own: Own, *, final: bool) -> None:
         self.records.write(step, msgspec.msgpack.encode(own), final=final)
@@ -54,9 +56,10 @@ class Progress:
             holding=self.holding,
             records=self.records.steps(),
             snapshots=self.keeper.snapshots.steps(),
+            checkpoint=self.keeper.saver.newest(),
             replicated=habits.is_replicated,
             changes_late=bool(habits.known & Wish.CHANGES_LATE),
-            untried=self.reached == 1,
+            untried=self.reached == self.first + 1,
             begun=self.records.begun(),
             repeats=self.repeats,
             repeats_term=self.repeats_term,

@@ -83,6 +83,8 @@ def _restore_bulk(seat: Seat, progress: Progress, plan: Plan) -> Small:
     if progress.reached == plan.step and progress.holding is Holding.WHOLE:
         return progress.small
     progress.holding = Holding.NOTHING
+    if plan.source is Source.CHECKPOINT:
+        return progress.keeper.restore_checkpoint(plan.step)
     if donor is None:
         return progress.keeper.snapshots.restore(plan.step, state)
     parcel = handover.take(wire, default_group(), donor, state)

@@ -107,8 +107,8 @@ class Saver:
                     return step
         if self._poll(was_damaged):
             raise RuntimeError(
-                f"every checkpoint in {folder.path} is damaged. To start from the beginning, move the folders "
-                "that end in .damaged away, or pass another checkpoint_dir=."
+                f"every checkpoint in {folder.path} is damaged. To start from the beginning, move the "
+                "folders that end in .damaged away, or pass another checkpoint_dir=."
             )
         return 0
 
@@ -146,10 +146,11 @@ class Saver:
         """See the save under way to its end. Given the small state, save `step` as well."""
         if self.folder is None:
             return
-        self._drain()
-        if small is not None and step > self._agree_on_last():
-            self._start(step, small)
+        with self.excused("saving a checkpoint"):  # In one piece, since it extends the grace after SIGTERM.
             self._drain()
+            if small is not None and step > self._agree_on_last():
+                self._start(step, small)
+                self._drain()
 
     def abandon(self) -> None:
         """It does not wait."""

@@ -17,6 +17,8 @@ class Question(IntEnum):
     YIELD = auto()
     """Has everyone reached the point between two steps at which a rank gives up its seat?"""
     CLOSE = auto()
+    POLL = auto()
+    """How far is everyone with a checkpoint? Its bits are no wishes; see `Saver`."""
 
 
 class Wish(IntFlag):
@@ -51,7 +53,7 @@ class DisagreementError(RuntimeError):
     """The ranks are not in the same step, which is a bug in the script."""
 
 
-def vote(wire: Wire, rank: int, size: int, motion: Motion, wishes: Wish) -> Wish:
+def vote(wire: Wire, rank: int, size: int, motion: Motion, wishes: int) -> int:
     """Returns, with everyone's wishes, only if every rank has voted for the same motion.
 
     In each round a rank passes on all that it has heard, twice as far as in the round before. The term is

@@ -19,7 +19,7 @@ class Folder:
 
     def _names(self, pattern: re.Pattern[str]) -> list[str]:
         try:
-            return [name for name in os.listdir(self.path) if pattern.fullmatch(name)]
+            return [path.name for path in self.path.iterdir() if pattern.fullmatch(path.name)]
         except (FileNotFoundError, NotADirectoryError):
             return []
 

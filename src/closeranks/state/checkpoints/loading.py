@@ -41,9 +41,9 @@ def load(
     small.own.generators = seeded
     small.own.position = state.feed.before_pass(epoch) if state.feed else None
     return small, (
-        f"{path} holds the state of {len(manifest.ranks)} rank{'s' * (len(manifest.ranks) > 1)}, and this job "
-        f"has {world_size}. Weights and optimizer state are loaded. The random generators start as the script "
-        f"seeded them{f', and the data begins pass {epoch}' if state.feed else ''}."
+        f"{path} holds the state of {len(manifest.ranks)} rank{'s' * (len(manifest.ranks) > 1)}, and this "
+        f"job has {world_size}. Weights and optimizer state are loaded. The random generators start as the "
+        f"script seeded them{f', and the data begins pass {epoch}' if state.feed else ''}."
     )
 
 

@@ -94,8 +94,8 @@ class Resharder:
         if key in self._ambiguous:
             raise self._refusal(
                 key,
-                "differs between ranks, so it loads only into the same layout. Make it a DTensor, or give each "
-                "rank's a name of its own",
+                "differs between ranks, so it loads only into the same layout. Make it a DTensor, or give "
+                "each rank's a name of its own",
             )
         if key not in self._items:
             raise self._refusal(key, "is missing. If this is another job, give it another checkpoint_dir=")

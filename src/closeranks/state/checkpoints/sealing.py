@@ -69,7 +69,7 @@ def _catalog(
 
 
 def _joined(items: list[Item]) -> Item | None:
-    """The one tensor of which these are parts or copies, if there is one. Of buffers the first rank's wins."""
+    """The one tensor of which these are parts or copies, if any. Of buffers the first rank's wins."""
     first = items[0]
     chunks: dict[tuple[int, ...], Chunk] = {}
     for item in items:
