@@ -4,6 +4,7 @@
 
 A size is that of each rank's input. A time is the median of several rounds, each a loop of calls timed by
 its slowest rank. "gloo" is torch's own backend, and "default" is closeranks without symmetric memory.
+"floor" exchanges nothing: all ranks at once only read their input and write their output.
 """
 
 import argparse
@@ -14,6 +15,7 @@ import time
 import warnings
 from functools import partial
 
+import numpy as np
 import torch
 import torch.distributed as dist
 import torch.multiprocessing
@@ -34,7 +36,9 @@ TARGETS = {
     ("reduce_scatter", MB): 6,
     ("reduce_scatter", 64 * MB): 6,
 }
+COLUMNS = ("gloo", "default", "symmetric", "floor")
 ROUND_SECONDS = 0.05
+PIECE = 32 * KB
 
 
 def slowest(call, repeats):
@@ -60,13 +64,30 @@ def race(calls, rounds):
 
 
 def collective(kind, nbytes):
-    source, size = torch.zeros(nbytes // 4), dist.get_world_size()
-    source.add_(0)  # Touches the pages.
+    """The call, and its floor: what it takes a rank just to read its input and write its output."""
+    source, size = torch.full((nbytes // 4,), 0.0), dist.get_world_size()
     if kind == "all_gather":
-        return partial(dist.all_gather_into_tensor, source.repeat(size), source)
+        output = source.repeat(size)
+        # Each piece of the input is read once, and written to every row while it is in the cache.
+        rows, pieces = output.view(size, -1, PIECE).numpy(), source.view(-1, PIECE).numpy()
+
+        def floor():
+            for index, piece in enumerate(pieces):
+                rows[:, index] = piece
+
+        return partial(dist.all_gather_into_tensor, output, source), floor
     if kind == "reduce_scatter":
-        return partial(dist.reduce_scatter_tensor, source[: len(source) // size].clone(), source)
-    return partial(dist.all_reduce, source)
+        output, rows = source[: len(source) // size].clone(), source.view(size, -1, PIECE).numpy()
+        pieces = output.view(-1, PIECE).numpy()
+
+        def floor():
+            for index, piece in enumerate(pieces):
+                np.add(rows[0, index], rows[1, index], piece)
+                for row in rows[2:]:
+                    piece += row[index]
+
+        return partial(dist.reduce_scatter_tensor, output, source), floor
+    return partial(dist.all_reduce, source), source.neg_
 
 
 def fsdp_step(group, symmetric):
@@ -91,8 +112,11 @@ def report(label, times, target):
     if dist.get_rank() == 0:
         gain = times["gloo"] / times["symmetric"]
         verdict = "" if target is None else f"{target}" + ("" if gain >= target else ", missed")
-        cells = [dist.get_world_size(), label, *(f"{seconds * 1e3:.3f}" for seconds in times.values())]
-        print("|", " | ".join(map(str, [*cells, f"{gain:.1f}", verdict])), "|", flush=True)
+        shown = [f"{times[name] * 1e3:.3f}" if name in times else "" for name in COLUMNS]
+        print(
+            f"| {dist.get_world_size()} | {label} | {' | '.join(shown)} | {gain:.1f} | {verdict} |",
+            flush=True,
+        )
 
 
 def rank_main(rank, size, folder, only):
@@ -106,10 +130,10 @@ def rank_main(rank, size, folder, only):
     }
     if only != "fsdp":
         for (kind, nbytes), target in TARGETS.items():
-            call = collective(kind, nbytes)
+            call, floor = collective(kind, nbytes)
             calls = {name: partial(call, group=group) for name, group in groups.items()}
             label = f"{kind}, " + (f"{nbytes // MB} MB" if nbytes >= MB else f"{nbytes // KB} KB")
-            report(label, race(calls, 3 if nbytes > MB else 7), target)
+            report(label, race(calls | {"floor": floor}, 3 if nbytes > MB else 7), target)
     if only != "collectives":
         steps = {name: fsdp_step(group, name == "symmetric") for name, group in groups.items()}
         report("FSDP2 step", race(steps, 5), None)
@@ -123,8 +147,10 @@ def main():
     parser.add_argument("--only", choices=["collectives", "fsdp"])
     arguments = parser.parse_args()
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
-    print("| Ranks | Operation | gloo, ms | default, ms | symmetric, ms | gloo / symmetric | Target |")
-    print("|---" * 7 + "|", flush=True)
+    print(
+        "| Ranks | Operation | gloo, ms | default, ms | symmetric, ms | floor, ms | gloo / symmetric | Target |"
+    )
+    print("|---" * 8 + "|", flush=True)
     for size in arguments.ranks:
         with tempfile.TemporaryDirectory() as folder:
             torch.multiprocessing.start_processes(

@@ -21,7 +21,7 @@ from closeranks.backend.options import BackendOptions
 from closeranks.backend.symmetric.pool import Pool
 
 PLAIN = "plain copies"
-REPEATS, ROUNDS = 20, 5
+REPEATS, ROUNDS = 20, 3
 
 
 def slowest(call):

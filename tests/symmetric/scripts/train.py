@@ -45,8 +45,7 @@ saboteur.seed(0)
 model = nn.Sequential(nn.Linear(8, 300), nn.Tanh(), nn.Linear(300, 300), nn.Tanh(), nn.Linear(300, 1))
 model.to(job.device)
 if args.wrapper == "shard":
-    for module in (*model[::2], model):
-        cr.shard(module, groups=job.groups, symmetric_memory=True)
+    cr.shard(model, groups=job.groups, blocks=[nn.Linear], symmetric_memory=True)
 else:
     model = cr.replicate(model, groups=job.groups)
 saboteur.seed(job.rank)

@@ -9,7 +9,7 @@ Sums are always taken in rank order, element by element, so chunk sizes do not c
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 
@@ -27,9 +27,9 @@ class Medium(Protocol):
 
     def copy(self, target: int, source: int, nbytes: int) -> object: ...
     def combine(
-        self, target: int, sources: Sequence[int], nbytes: int, dtype: torch.dtype, reduction: Any
+        self, target: int, sources: Sequence[int], nbytes: int, dtype: torch.dtype, reduction: str
     ) -> None:
-        """Reduce the sources in their order. The target may be one of them."""
+        """Reduce the sources in their order, by "sum", "max" and so on. The target may be one of them."""
 
     def part(self) -> None:
         """Wait until no rank reads this rank's tensors any more."""
@@ -76,7 +76,7 @@ class Algorithm:
                 medium.copy(targets[peer] + start, slots[peer], length)
 
     def reduce_scatter(
-        self, target: int, sources: Sequence[int], nbytes: int, dtype: torch.dtype, reduction: Any
+        self, target: int, sources: Sequence[int], nbytes: int, dtype: torch.dtype, reduction: str
     ) -> None:
         medium, rank, share = self._medium, self.rank, self._share
         for start, length in _chunks(nbytes, share):
@@ -88,7 +88,7 @@ class Algorithm:
             terms[rank] = sources[rank] + start
             medium.combine(target + start, terms, length, dtype, reduction)
 
-    def all_reduce(self, address: int, nbytes: int, dtype: torch.dtype, reduction: Any) -> None:
+    def all_reduce(self, address: int, nbytes: int, dtype: torch.dtype, reduction: str) -> None:
         if nbytes > self._small:
             for start, length in _chunks(nbytes, self._share * self.size):
                 self._reduce_in_shares(address + start, length, dtype, reduction)
@@ -99,7 +99,7 @@ class Algorithm:
         medium.meet()
         medium.combine(address, slots, nbytes, dtype, reduction)
 
-    def _reduce_in_shares(self, address: int, nbytes: int, dtype: torch.dtype, reduction: Any) -> None:
+    def _reduce_in_shares(self, address: int, nbytes: int, dtype: torch.dtype, reduction: str) -> None:
         """Each rank reduces one share of the chunk, and then fetches the other shares."""
         medium, rank = self._medium, self.rank
         share = -(-nbytes // (self.size * _ALIGNMENT)) * _ALIGNMENT
@@ -128,7 +128,7 @@ class Algorithm:
         medium.part()
 
     def reduce_scatter_in_place(
-        self, target: int, inputs: Sequence[int], nbytes: int, dtype: torch.dtype, reduction: Any
+        self, target: int, inputs: Sequence[int], nbytes: int, dtype: torch.dtype, reduction: str
     ) -> None:
         medium = self._medium
         medium.meet()

@@ -3,15 +3,16 @@
 import zlib
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributed import ReduceOp
 from torch.nn import Parameter
 
 from closeranks._compat.c10d import reduction_name
 from closeranks.backend.operations import Kind, Operation
-from closeranks.backend.reductions import prescaled
+from closeranks.backend.reductions import prescaled, reduce_rows
 from closeranks.backend.symmetric import pool
 from closeranks.backend.symmetric.algorithm import Algorithm
 from closeranks.backend.symmetric.board import DESCRIPTION_BYTES
@@ -37,7 +38,9 @@ class Call(NamedTuple):
     description: bytes
     is_served: bool
     """If not, the operation goes to the default path."""
-    reduction: str | None
+    reduction: str
+    """What is left to do with the tensors from `source_of`, if anything."""
+    is_prescaled: bool
     in_place: bool
     """Whether the peers read the input where it lies."""
 
@@ -80,7 +83,9 @@ def _call(
     data = text.encode()
     if len(data) > DESCRIPTION_BYTES:
         data = b"%s... (%08x)" % (data[: DESCRIPTION_BYTES - 14], zlib.crc32(data))
-    return Call(data.ljust(DESCRIPTION_BYTES), is_served, reduction, in_place and is_served)
+    is_prescaled = reduction == "premul_sum"
+    rest = "sum" if is_prescaled else reduction or ""
+    return Call(data.ljust(DESCRIPTION_BYTES), is_served, rest, is_prescaled, in_place and is_served)
 
 
 def _is_plain(tensor: Tensor) -> bool:
@@ -101,7 +106,7 @@ def _target(tensor: Tensor) -> Tensor:
 
 def source_of(tensor: Tensor, op: Operation, call: Call) -> Tensor:
     """The tensor, or a plain copy that is ready to be reduced."""
-    if call.reduction == "premul_sum":
+    if call.is_prescaled:
         tensor = prescaled(tensor.detach(), op.reduction)
     plain = _target(tensor)
     return plain if plain is tensor else plain.copy_(tensor.detach())
@@ -113,14 +118,14 @@ def _hand_back(output: Tensor, plain: Tensor) -> None:
             output.copy_(plain)
 
 
-def reduction_of(op: Operation, call: Call) -> Any:
-    """What is left to do with the tensors from `source_of`."""
-    return torch.distributed.ReduceOp.SUM if call.reduction == "premul_sum" else op.reduction
+def reduced(rows: Tensor, reduction: str) -> Tensor:
+    """Combine one row from each rank's `source_of`. `rows` is overwritten."""
+    return reduce_rows(rows, getattr(ReduceOp, reduction.upper()))
 
 
 def perform(algorithm: Algorithm, op: Operation, call: Call, inputs: Sequence[int] = ()) -> None:
     """Run a served operation. `inputs` are the addresses of all ranks' inputs, if it is in place."""
-    kind, reduction = op.kind, reduction_of(op, call)
+    kind, reduction = op.kind, call.reduction
     if kind is Kind.ALL_REDUCE or kind is Kind.BROADCAST:
         for tensor in op.inputs:
             plain = source_of(tensor, op, call)
@@ -146,14 +151,14 @@ def perform(algorithm: Algorithm, op: Operation, call: Call, inputs: Sequence[in
 
 
 def _perform_single(
-    algorithm: Algorithm, target: Tensor, source: Tensor, reduction: Any, inputs: Sequence[int]
+    algorithm: Algorithm, target: Tensor, source: Tensor, reduction: str, inputs: Sequence[int]
 ) -> None:
-    part, whole = (source, target) if reduction is None else (target, source)
+    part, whole = (target, source) if reduction else (source, target)
     nbytes, start = part.nbytes, whole.data_ptr()
     parts = [start + member * nbytes for member in range(algorithm.size)]
-    if reduction is None and inputs:
+    if not reduction and inputs:
         algorithm.all_gather_in_place(start, inputs, nbytes)
-    elif reduction is None:
+    elif not reduction:
         algorithm.all_gather(parts, source.data_ptr(), nbytes)
     elif inputs:
         algorithm.reduce_scatter_in_place(target.data_ptr(), inputs, nbytes, target.dtype, reduction)

@@ -28,7 +28,7 @@ from closeranks.transport.memory import Shareable
 log = logging.getLogger("closeranks.symmetric")
 
 MAX_MEMBERS = 64
-_BUFFER_BYTES = {"cpu": 2 << 20, "cuda": 128 << 20}
+_BUFFER_BYTES = {"cpu": 1 << 20, "cuda": 128 << 20}
 """Two slots. On a host they are small enough to stay in the cache between a write and the reads."""
 _CONNECT_TIMEOUT = timedelta(minutes=2)
 

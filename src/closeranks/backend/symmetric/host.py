@@ -11,11 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from closeranks._compat.c10d import reduction_name
 from closeranks.backend.communicator import Blueprint, Communicator
 from closeranks.backend.gloo import GlooCommunicator
 from closeranks.backend.operations import Kind, Operation
-from closeranks.backend.reductions import reduce_rows
 from closeranks.backend.symmetric import calls
 from closeranks.backend.symmetric.algorithm import Algorithm
 from closeranks.backend.symmetric.board import ANNOUNCED, POSTED
@@ -102,20 +100,20 @@ class _Turn:
         self._neighbours.check(counter, value, self._deadline)
 
     def combine(
-        self, target: int, sources: Sequence[int], nbytes: int, dtype: torch.dtype, reduction: Any
+        self, target: int, sources: Sequence[int], nbytes: int, dtype: torch.dtype, reduction: str
     ) -> None:
         if not nbytes:
             return
-        kind, name = _NUMPY_TYPES.get(dtype), reduction_name(reduction)
-        if kind is not None and name in ("sum", "avg"):
-            self._sum(target, sources, nbytes // kind.itemsize, kind, name == "avg")
+        kind = _NUMPY_TYPES.get(dtype)
+        if kind is not None and reduction in ("sum", "avg"):
+            self._sum(target, sources, nbytes // kind.itemsize, kind, reduction == "avg")
             return
         count = nbytes // dtype.itemsize
         result, *rows = (
             torch.frombuffer(_MEMORY, dtype=dtype, count=count, offset=address - _ORIGIN)
             for address in (target, *sources)
         )
-        result.copy_(reduce_rows(torch.stack(rows), reduction))
+        result.copy_(calls.reduced(torch.stack(rows), reduction))
 
     @np.errstate(all="ignore")
     def _sum(self, target: int, sources: Sequence[int], count: int, kind: Any, average: bool) -> None:

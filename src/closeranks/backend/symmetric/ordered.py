@@ -16,7 +16,6 @@ from closeranks.backend.communicator import Blueprint, Communicator
 from closeranks.backend.device import DeviceCommunicator
 from closeranks.backend.gloo import GlooCommunicator
 from closeranks.backend.operations import Kind, Operation
-from closeranks.backend.reductions import reduce_rows
 from closeranks.backend.symmetric import calls
 from closeranks.backend.tensors import bytes_of
 from closeranks.backend.work import Work
@@ -50,7 +49,7 @@ def _rewritten(op: Operation, size: int) -> tuple[Operation, Callable[[], None]]
             for output, column in zip(op.outputs, columns, strict=True):
                 if output.numel():
                     rows = column.clone(memory_format=torch.contiguous_format).view(output.dtype)
-                    output.copy_(reduce_rows(rows, calls.reduction_of(op, call)).view(output.shape))
+                    output.copy_(calls.reduced(rows, call.reduction).view(output.shape))
 
     return Operation(Kind.ALL_TO_ALL_SINGLE, [sent], [received], timeout=op.timeout), deliver
 

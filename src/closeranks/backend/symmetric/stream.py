@@ -6,12 +6,11 @@ import time
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
 
 import torch
 
-from closeranks.backend.reductions import reduce_rows
 from closeranks.backend.symmetric.board import MASK, POSTED
+from closeranks.backend.symmetric.calls import reduced
 from closeranks.backend.symmetric.neighbours import Neighbours
 from closeranks.transport import cuda
 from closeranks.transport.memory import SharedMemory
@@ -70,7 +69,7 @@ class Stream:
             cuda.copy_async(target, source, nbytes, self._handle)
 
     def combine(
-        self, target: int, sources: Sequence[int], nbytes: int, dtype: torch.dtype, reduction: Any
+        self, target: int, sources: Sequence[int], nbytes: int, dtype: torch.dtype, reduction: str
     ) -> None:
         """Copies fetch the terms, so the kernels that add them never stall on another device's memory."""
         if not nbytes:
@@ -78,7 +77,7 @@ class Stream:
         rows = torch.empty((len(sources), nbytes // dtype.itemsize), dtype=dtype, device=self._device)
         for index, source in enumerate(sources):
             self.copy(rows.data_ptr() + index * nbytes, source, nbytes)
-        total = reduce_rows(rows, reduction).to(dtype)
+        total = reduced(rows, reduction).to(dtype)
         self.copy(target, total.data_ptr(), nbytes)
 
     def release(self, issuing: threading.Lock) -> None:
