@@ -6,11 +6,12 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
+from closeranks.diagnosis.pace.report import Pace
 from closeranks.recorder import Site
 
 FORMAT = 1
 
-Verdict = Literal["healthy", "absent", "dead", "mismatch", "deadlock", "stalled", "unknown"]
+Verdict = Literal["healthy", "absent", "dead", "mismatch", "deadlock", "stalled", "straggler", "unknown"]
 
 
 class Operation(Struct, kw_only=True):
@@ -99,6 +100,8 @@ class Diagnosis(Struct, kw_only=True):
     details: list[RankDetail] = []
     """The culprits first, then a sample of the others."""
     recoveries: list[Recovery] = []
+    pace: Pace | None = None
+    """Who was slow and when, for a job that the launcher watched."""
     warnings: list[str] = []
 
     def to_json(self) -> str:

@@ -25,6 +25,13 @@ def main_thread(stacks: str) -> list[str]:
     return lines[starts[-1] + 1 :] if starts else lines
 
 
+def script_frames(stacks: str) -> list[str]:
+    """The main thread's lines, without those of the launcher that started the script."""
+    lines = main_thread(stacks)
+    ours = (index for index, line in enumerate(lines) if "closeranks/launcher/bootstrap.py" in line)
+    return lines[: next(ours, None) or None]
+
+
 def current_site(stacks: str) -> Site | None:
     """The innermost line of the user's in the main thread, in a stack that `faulthandler` printed."""
     frames = map(_FRAME.search, main_thread(stacks) if "most recent call first" in stacks else ())

@@ -3,7 +3,7 @@
 from closeranks.diagnosis import wording
 from closeranks.diagnosis.ranges import format_ranks, name_ranks
 from closeranks.diagnosis.report import Diagnosis, Operation, RankDetail
-from closeranks.diagnosis.stacks import main_thread
+from closeranks.diagnosis.stacks import script_frames
 from closeranks.diagnosis.terminal import safe_text
 
 _MOST_ROWS = 10
@@ -78,7 +78,7 @@ def _last_operations(detail: RankDetail) -> list[str]:
 
 
 def _stack(detail: RankDetail) -> list[str]:
-    lines = main_thread(detail.stacks)
+    lines = script_frames(detail.stacks)
     if len(lines) > _STACK_LINES:
         lines[_STACK_LINES:] = ["  ..."]
     return [f"Python stack of rank {detail.rank}:", *lines] if lines else []

@@ -1,32 +1,131 @@
 """What an agent knows of the watch."""
 
-from collections.abc import Callable
+import asyncio
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from closeranks.membership.messages import ToHost
+import msgspec
+
+from closeranks.control.messages import Upward
+from closeranks.launcher.process import Process
+from closeranks.launcher.watch import files, posts
+from closeranks.launcher.watch.gateway import Gateway
+from closeranks.launcher.watch.lookout import Lookout
+from closeranks.launcher.watch.overseer import Overseer
+from closeranks.launcher.watch.steering import Steering
+from closeranks.membership.messages import End, Fence, ToHost
 
 if TYPE_CHECKING:
     from closeranks.launcher.agent import Agent
 
+_SAVE_SECONDS = 10.0
+_SAVE_SECONDS_PER_RANK = 0.05
+_decode = msgspec.msgpack.Decoder(posts.ToOverseer | posts.ToLookout).decode
+
 
 class Watch:
+    """Every host has a `Lookout`. The coordinator's also has the `Overseer`, and the HTTP interface.
+
+    `post` sends to the watch of the named host, or with None to the coordinator's.
+    """
+
     def __init__(self, agent: "Agent", post: Callable[[str | None, bytes], None]) -> None:
         self._agent, self._post = agent, post
+        self._policy = agent.config.watch.stragglers
+        self._lookout = Lookout(agent, lambda news: self._send(None, news))
+        self._overseer: Overseer | None = None
+        self._steering: Steering | None = None
+        self._gateway: Gateway | None = None
+        self._end: End | None = None
+        self._save_at = 0.0
+
+    def _send(self, host: str | None, post: posts.Post) -> None:
+        self._post(host, msgspec.msgpack.encode(post))
+
+    @contextmanager
+    def _harmless(self) -> Iterator[None]:
+        """A bug in the watch must not end the job that it watches."""
+        try:
+            yield
+        except Exception:
+            text = f"the watch failed, and the job goes on. Please report this.\n{traceback.format_exc()}"
+            self._agent.journal.say(text, once=True)
 
     def lead(self, is_leading: bool) -> None:
-        """This agent has become the coordinator's, or is it no longer."""
+        """This agent has become the coordinator's, or is it no longer. Raises `LaunchError`."""
+        if is_leading == (self._overseer is not None):
+            return
+        if self._overseer is not None:
+            self._overseer.close()
+        if self._gateway is not None:
+            self._gateway.shut()
+        self._overseer = self._steering = self._gateway = None
+        if is_leading:
+            agent = self._agent
+            self._overseer = Overseer(agent, self._policy, self._send)
+            self._steering = Steering(self._overseer, agent.journal)
+            if agent.journal.folder is not None and agent.config.watch.http is not None:
+                self._gateway = Gateway(agent.config, agent.journal, self._overseer, self._steering)
 
     def on_order(self, order: ToHost) -> None:
         """After the agent has acted on it."""
+        with self._harmless():
+            if isinstance(order, Fence):
+                self._lookout.on_fence()
+            if self._overseer is not None:
+                self._overseer.on_order(order)
+            if isinstance(order, End):
+                self._end = order
+
+    def on_message(self, process: Process, message: Upward) -> None:
+        """Whatever a worker says, before the agent acts on it."""
+        with self._harmless():
+            self._lookout.on_message(process, message)
 
     def on_post(self, sender: str, body: bytes) -> None:
-        """From the watch of the host `sender`."""
+        with self._harmless():
+            post = _decode(body)
+            if isinstance(post, posts.ToOverseer):
+                if self._overseer is not None:
+                    self._overseer.hear(sender, post, time.monotonic())
+            elif isinstance(post, posts.Adopt):
+                self._policy = post.policy
+            elif self._end is None:
+                self._lookout.obey(post)
 
     def tick(self, now: float) -> None:
         """Call this ten times a second, or more."""
+        with self._harmless():
+            if self._end is None and self._lookout.look(now):
+                asyncio.get_running_loop().call_later(0.001, lambda: self.tick(time.monotonic()))
+            elif now >= self._save_at and not self._agent.journal.is_behind and not self._is_recovering:
+                self._save_at = now + max(
+                    _SAVE_SECONDS, _SAVE_SECONDS_PER_RANK * self._agent.config.world_size
+                )
+                self._save()
+
+    @property
+    def _is_recovering(self) -> bool:
+        return self._overseer is not None and self._overseer.view.is_recovering
+
+    def _save(self) -> None:
+        """So that `status` and `diagnose` can speak of a job that is over."""
+        journal = self._agent.journal
+        if (folder := journal.folder) is None or self._overseer is None or self._steering is None:
+            return
+        status, pace = self._steering.status(), self._overseer.pace(with_heat_map=True)
+        if self._end is not None:
+            status.state, status.exit_code, status.reason = "ended", self._end.exit_code, self._end.reason
+        encoded = {files.STATUS: msgspec.json.encode(status), files.PACE: msgspec.json.encode(pace)}
+        journal.later(lambda: [files.replace(folder / name, data) for name, data in encoded.items()])
 
     async def close(self) -> None:
         """After the job's last event."""
-
-    def on_message(self, process: object, message: object) -> None:
-        """Whatever a worker says, before the agent acts on it."""
+        with self._harmless():
+            self._save()
+            if self._gateway is not None:
+                await self._gateway.close()
+            self.lead(False)
