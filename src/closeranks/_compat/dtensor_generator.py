@@ -1,6 +1,6 @@
 """Whether DTensor has synchronised the devices' generators, which it does at its first random operation.
 
-That is a broadcast, so the fact must go back and forth with the generators, or a newcomer would make it alone.
+That is a broadcast, so the fact is saved with the generators, or a newcomer would make it alone.
 """
 
 import sys

@@ -23,7 +23,7 @@ from closeranks.backend.options import BackendOptions
 from closeranks.backend.set_up import RESULT_LIMIT, SetUpError
 from closeranks.control import environment
 from closeranks.control.client import connect
-from closeranks.control.messages import Paused
+from closeranks.control.messages import Paused, Traits
 from closeranks.groups import GroupOptions, Groups, job_groups, set_current_groups
 from closeranks.recorder import Recorder
 from closeranks.state.feed import Feed
@@ -51,6 +51,7 @@ class Job:
         self._wrappers = WrapperWatch()
         self._loop: Loop | None = None
         self._is_paused = False
+        self._is_excused = False
 
     def steps(
         self,
@@ -96,7 +97,7 @@ class Job:
             checkpoint_dir=None if checkpoint_dir is None else _usable_folder(checkpoint_dir),
             checkpoint_every=checkpoint_every,
             checkpoint_keep=checkpoint_keep,
-            excused=_excused,
+            excused=self._excused,
         )
         wrappers = self._wrappers.stop()
         feed = None if data is None else Feed(data, microbatches, self.device)
@@ -106,7 +107,8 @@ class Job:
             self._loop = Loop(protected, wrappers, n, network and network.recorder, wanted)
         else:
             check_wrappers(wrappers, {id(p) for entry in protected.modules for p in entry.parameters})
-            _check_recoverable(self._seat, protected)
+            problem = _check_recoverable(self._seat, protected)
+            self._seat.client.send(Traits(checkpoint_dir is not None, irreplaceable=problem))
             self._loop = GuardedLoop(protected, wrappers, n, self._seat, wanted)
         return self._loop.run()
 
@@ -127,27 +129,29 @@ class Job:
         self._is_paused = True
         try:
             with (
-                _excused(reason or "paused"),
+                self._excused(reason or "paused"),
                 loop.pause(reason, site) if loop is not None and loop.is_running else nullcontext(),
             ):
                 yield
         finally:
             self._is_paused = False
 
+    @contextmanager
+    def _excused(self, reason: str) -> Iterator[None]:
+        """The agent hears of the outermost only."""
+        if self._is_excused or (client := connect()) is None:
+            yield
+            return
+        self._is_excused = True
+        client.send(Paused(reason))
+        try:
+            yield
+        finally:
+            self._is_excused = False
+            client.send(Paused(None))
+
     def __repr__(self) -> str:
         return f"Job(rank={self.rank}, world_size={self.world_size}, device={str(self.device)!r})"
-
-
-@contextmanager
-def _excused(reason: str) -> Iterator[None]:
-    client = connect()
-    if client is not None:
-        client.send(Paused(reason))
-    try:
-        yield
-    finally:
-        if client is not None:
-            client.send(Paused(None))
 
 
 def _usable_folder(given: str | os.PathLike[str]) -> Path:
@@ -175,7 +179,8 @@ def _check_count(name: str, value: object, least: int) -> None:
         raise ValueError(f"{name} must be at least {least}, not {value}")
 
 
-def _check_recoverable(seat: Seat, state: ProtectedState) -> None:
+def _check_recoverable(seat: Seat, state: ProtectedState) -> str:
+    """Returns why no other process could take this seat, if none could."""
     for group in all_groups():
         if not isinstance(group, StableGroup) and group.size() > 1:
             raise ValueError(
@@ -186,6 +191,7 @@ def _check_recoverable(seat: Seat, state: ProtectedState) -> None:
     for device in {local_of(tensor).device for tensor in tensors} - {CPU, state.device}:
         raise ValueError(f"some state is on {device}, but this rank runs on {state.device}. Use job.device.")
     assert seat.network.set_up is not None
+    problem = ""
     for call in seat.network.set_up.unrestored({tensor.untyped_storage().data_ptr() for tensor in tensors}):
         problem = (
             f"the result of the set-up's {call} is too large to keep for a replacement (over "
@@ -194,6 +200,7 @@ def _check_recoverable(seat: Seat, state: ProtectedState) -> None:
         if seat.is_replacement:
             raise SetUpError(problem)
         seat.notice(f"{problem} The job will not survive the loss of this rank.")
+    return problem
 
 
 def init(

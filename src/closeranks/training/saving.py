@@ -56,8 +56,6 @@ class Saver:
     ) -> None:
         self.was_told_to_stop = False
         self.excused = wanted.excused
-        self.may_publish: Callable[[], bool] = lambda: True
-        """Asked last, for a rank whose host may have been cut off since the poll."""
         self.folder = None if wanted.checkpoint_dir is None else Folder(wanted.checkpoint_dir)
         self._state, self._wanted, self._poll, self._say = state, wanted, poll, say
         self._rank, self._world_size = default_group().rank(), default_group().size()
@@ -199,10 +197,9 @@ class Saver:
         if error := save.work.exception():
             self._report(save.step, error)
         if self._rank == 0:
-            if not news and self.may_publish():
+            if not news:
                 self._publish(save.draft, save.step)
-            if self.may_publish():
-                self._writer.submit(Folder.remove, *self.folder.drafts())
+            self._writer.submit(Folder.remove, *self.folder.drafts())
 
     def _publish(self, draft: Path, step: int) -> Path | None:
         assert self.folder is not None

@@ -46,6 +46,9 @@ def seal(draft: Path, step: int, world_size: int, ranks: Iterable[int]) -> None:
     for name in (documents.CATALOG, documents.DCP_METADATA):
         checksums[name] = documents.checksum((draft / name).read_bytes())
     sizes = {path.name: path.stat().st_size for path in sorted(draft.iterdir()) if path.name[:4] != ".nfs"}
+    for name, offset, length in places.values():
+        if sizes.get(name, 0) < offset + length:
+            raise RuntimeError(f"the file {name} is missing or cut short")
     manifest = Manifest(documents.FORMAT, documents.VERSION, step, world_size, ranks, sizes, checksums)
     documents.write_durably(draft / documents.MANIFEST, msgspec.json.format(msgspec.json.encode(manifest)))
     sync_folder(draft)
