@@ -23,7 +23,7 @@ args = parser.parse_args()
 enter_private_network()
 with tempfile.TemporaryDirectory() as scratch:
     for contender in args.contenders.split(","):
-        arguments = f"--batch={args.batch}", f"--beside-stock={args.steps}"
+        arguments = f"--batch={args.batch}", "--beside-stock"
         options = {"ranks": args.ranks, "spares": 0, "peer_python": args.torchft_python}
         with Job(contender, args.folder or scratch, *arguments, **options) as job:
             wait_until(lambda: len(job.steps()) > (args.steps + 10) * args.ranks)

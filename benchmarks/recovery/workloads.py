@@ -1,6 +1,6 @@
 """The demo's model under each contender. The other scripts here start it.
 
-    workloads.py closeranks|torchrun|torchft|torchft-tuned FOLDER [--batch N] [--beside-stock STEPS] [--realistic]
+    workloads.py closeranks|torchrun|torchft|torchft-tuned FOLDER [OPTIONS]
 
 Each rank appends a line to FOLDER/steps.jsonl for each committed step. With --beside-stock, every step is
 followed by one of stock DDP on a second model, and the line has both durations.
@@ -26,9 +26,8 @@ parser = argparse.ArgumentParser()
 parser.add_argument("contender")
 parser.add_argument("folder", type=Path)
 parser.add_argument("--batch", type=int, default=2)
-parser.add_argument("--beside-stock", type=int)
+parser.add_argument("--beside-stock", action="store_true")
 parser.add_argument("--realistic", action="store_true")
-parser.add_argument("--seconds", type=float, default=0, help="Pad each step to this long, by sleeping.")
 args = parser.parse_args()
 log = os.open(args.folder / "steps.jsonl", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
 if args.realistic:
@@ -58,11 +57,8 @@ def batches_of(rank, size):
 
 
 def train(model, optimizer, batch, device="cpu"):
-    until = time.monotonic() + args.seconds
     optimizer.zero_grad()
-    loss = model(batch[0].to(device))
-    time.sleep(max(0, until - time.monotonic()) if args.seconds else 0)
-    loss.backward()
+    model(batch[0].to(device)).backward()
     optimizer.step()
 
 
@@ -160,9 +156,7 @@ def stock(rank, size):
     with torch.random.fork_rng():
         model = DistributedDataParallel(GPT(), process_group=group)
         batches = batches_of(rank, size)
-        first = next(batches)
     optimizer = torch.optim.AdamW(model.parameters())
-    train(model, optimizer, first)
     while True:
         with torch.random.fork_rng():  # So that closeranks sees no change to the seat's state.
             started = time.monotonic()

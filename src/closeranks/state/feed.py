@@ -4,18 +4,20 @@ A pass begins on the script's own generators, exactly as `for batch in loader` w
 on generators of the pass's own, so that they can be drawn again without the steps between them.
 """
 
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any, NamedTuple
 
 import msgspec
 import torch
 from torch.utils.data import DataLoader
 
-from closeranks._compat.loaders import stop_persistent_workers
+from closeranks._compat.loaders import can_skip_indices, skip_indices, stop_persistent_workers
 from closeranks.state import codec
 from closeranks.state.batches import copy_of, fingerprint
-from closeranks.state.generators import Generators, reseed_from, state_bytes, state_tensor
+from closeranks.state.generators import Generators, reseed_from, seed_from, state_bytes, state_tensor
 
 _STEPS_KEPT = 3
 _END = object()
@@ -34,9 +36,9 @@ class _Start(msgspec.Struct, array_like=True):
 
 
 class _Saved(msgspec.Struct, array_like=True):
-    """The state of a loader that has a `state_dict`, and of the pass's generators, between two batches."""
+    """The pass's generators between two batches, and the loader's state if it has a `state_dict`."""
 
-    loader: bytes
+    loader: bytes | None
     stream: Generators
 
 
@@ -56,6 +58,10 @@ class Draw(NamedTuple):
     position: Position
     generators: Generators | None
     """The script's, after a pass began on them."""
+
+
+def _skip_batches(iterator: Iterator[Any], count: int) -> None:
+    deque(islice(iterator, count), maxlen=0)
 
 
 class Feed:
@@ -97,6 +103,7 @@ class Feed:
         for _ in range(self._microbatches):
             batch = self._next_in_pass()
             if batch is _END:
+                self._reseed_loader()
                 batch = self._first_of_pass(0 if self._head is None else self._head.start.epoch + 1)
                 generators = Generators.capture(self._device)
             assert self._head is not None
@@ -105,17 +112,33 @@ class Feed:
         assert self._head is not None
         return Draw(batches, epochs[0], self._head, generators)
 
+    def _reseed_loader(self) -> None:
+        """A loader that was resumed from its state dict has drawn differently from its own generators.
+
+        So each pass's seed follows from the one before, and not from what that pass left.
+        """
+        if self._is_stateful and self._head is not None:
+            before = self._head.start.loaders_generators
+            for generator, state in zip(self._loaders_generators(), before, strict=False):
+                generator.manual_seed(seed_from(state))
+
     def _next_in_pass(self) -> Any:
         head = self._head
         if head is None:
             return _END
+        before = head.after or _Saved(None, self._stream)
+        with self._on_stream():
+            batch = next(self._iterator, _END)
+        if batch is not _END:
+            self._head = Position(head.start, head.drawn + 1, fingerprint(batch), before, self._saved())
+        return batch
+
+    @contextmanager
+    def _on_stream(self) -> Iterator[None]:
         with self._keeping_generators():
             self._stream.restore(self._device)
-            batch = next(self._iterator, _END)
+            yield
             self._stream = Generators.capture(self._device)
-        if batch is not _END:
-            self._head = Position(head.start, head.drawn + 1, fingerprint(batch), head.after, self._saved())
-        return batch
 
     def _first_of_pass(self, epoch: int) -> Any:
         states = [state_bytes(generator.get_state()) for generator in self._loaders_generators()]
@@ -125,7 +148,7 @@ class Feed:
         if batch is _END:
             raise ValueError(f"data= gave no batch in pass {epoch}. It must be repeatable, and not empty.")
         with self._keeping_generators():
-            reseed_from(start.generators, self._device)
+            reseed_from(start.generators, epoch, self._device)
             self._stream = Generators.capture(self._device)
         self._head = Position(start, 1, fingerprint(batch), None, self._saved())
         return batch
@@ -137,7 +160,7 @@ class Feed:
         for part in self._parts():
             if hasattr(part, "set_epoch"):
                 part.set_epoch(epoch)
-        if saved is not None:
+        if saved is not None and saved.loader is not None:
             self._data.load_state_dict(codec.from_bytes(saved.loader, self._device))
             self._stream = saved.stream
         self._iterator = iter(self._data)
@@ -192,16 +215,21 @@ class Feed:
 
     def _seek(self, wanted: Position) -> None:
         """Draw the last batch again wherever that is possible: its fingerprint is the only proof."""
-        if wanted.before is not None:
-            self._resume(wanted, wanted.before)
-            if self._draws_as(wanted, 1):
-                return
-        if wanted.after is not None and wanted.before is None and not isinstance(self._data, DataLoader):
+        before = wanted.before
+        if before is None and wanted.after is not None and not isinstance(self._data, DataLoader):
             self._resume(wanted, wanted.after)
             return
-        self._restore_start(wanted.start)
-        self._first_of_pass(wanted.start.epoch)
-        if not self._draws_as(wanted, wanted.drawn - 1):
+        if before is not None and before.loader is not None:
+            self._resume(wanted, before)
+            if self._draws_as(wanted):
+                return
+        elif before is not None and can_skip_indices(self._data):
+            self._replay(wanted, skip_indices)
+            self._stream = before.stream
+            if self._draws_as(wanted):
+                return
+        self._replay(wanted, _skip_batches)
+        if not self._draws_as(wanted):
             raise ReplayError(
                 f"data= cannot be replayed: batch {wanted.drawn - 1} of pass {wanted.start.epoch} came out "
                 "differently this time. It may depend only on the epoch (set_epoch) and on the global random "
@@ -218,7 +246,14 @@ class Feed:
         self._open(wanted.start.epoch, saved)
         self._head = wanted
 
-    def _draws_as(self, wanted: Position, count: int) -> bool:
-        if any(self._next_in_pass() is _END for _ in range(count)):
+    def _replay(self, wanted: Position, skip: Callable[[Iterator[Any], int], None]) -> None:
+        """From the start of the pass to just before its last batch, or to just after a first one."""
+        self._restore_start(wanted.start)
+        self._first_of_pass(wanted.start.epoch)
+        with self._on_stream():
+            skip(self._iterator, max(wanted.drawn - 2, 0))
+
+    def _draws_as(self, wanted: Position) -> bool:
+        if wanted.drawn > 1 and self._next_in_pass() is _END:
             return False
         return self._head is not None and self._head.fingerprint == wanted.fingerprint

@@ -51,17 +51,18 @@ def state_tensor(data: bytes) -> torch.Tensor:
     return torch.frombuffer(bytearray(data), dtype=torch.uint8)
 
 
-def reseed_from(generators: Generators, device: torch.device) -> None:
-    """Start streams that are unrelated to those of `generators`, and follow from them alone.
+def seed_from(state: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(state, digest_size=4).digest())
+
+
+def reseed_from(generators: Generators, epoch: int, device: torch.device) -> None:
+    """Start streams that are unrelated to those of `generators`, and follow from them and `epoch`.
 
     Each is seeded from its own kind, since a script often seeds only the ones that it uses.
     """
-
-    def seed(state: bytes) -> int:
-        return int.from_bytes(hashlib.blake2b(state, digest_size=4).digest())
-
-    random.seed(seed(generators.python))
-    np.random.seed(seed(generators.numpy[0] + bytes([generators.numpy[1] % 256])))
-    torch.default_generator.manual_seed(seed(generators.cpu))
+    salt = str(epoch).encode()
+    random.seed(seed_from(generators.python + salt))
+    np.random.seed(seed_from(generators.numpy[0] + b"%d/" % generators.numpy[1] + salt))
+    torch.default_generator.manual_seed(seed_from(generators.cpu + salt))
     if device.type != "cpu":
-        torch.get_device_module(device).manual_seed(seed(generators.device))
+        torch.get_device_module(device).manual_seed(seed_from(generators.device + salt))
