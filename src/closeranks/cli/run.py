@@ -10,6 +10,7 @@ import typer
 from closeranks.diagnosis.terminal import safe_text
 from closeranks.launcher import arguments
 from closeranks.launcher.config import Config, LaunchError
+from closeranks.launcher.hosts import rendezvous
 from closeranks.launcher.watch.settings import Policy
 
 CONTEXT_SETTINGS = {"allow_interspersed_args": False}
@@ -35,9 +36,20 @@ def configure(
     heartbeat_timeout: Annotated[
         float,
         typer.Option(
-            "--heartbeat-timeout", "--heartbeat_timeout", help="Seconds after which a frozen worker is lost."
+            "--heartbeat-timeout",
+            "--heartbeat_timeout",
+            help="Seconds after which a frozen worker or a silent host is lost.",
         ),
     ] = 3.0,
+    host_timeout: Annotated[
+        float | None,
+        typer.Option(
+            "--host-timeout",
+            "--host_timeout",
+            metavar="SECONDS",
+            help="How long a job waits for a host, at its start or after a loss. 600 by default.",
+        ),
+    ] = None,
     stragglers: Annotated[
         Policy, typer.Option(help="replace gives the seat of a rank that stays slow to a spare.")
     ] = Policy.REPORT,
@@ -78,15 +90,21 @@ def configure(
     nproc_per_node: Annotated[
         str, _torchrun("nproc-per-node", "Ranks on this host: a number, auto, gpu, xpu or cpu.", "--nproc")
     ] = "1",
-    nnodes: Annotated[str, _torchrun("nnodes", "Hosts that hold ranks.")] = "1",
-    node_rank: Annotated[int, _torchrun("node-rank", "This host's number.", min=0)] = 0,
-    master_addr: Annotated[str | None, _torchrun("master-addr", "The store's host.")] = None,
+    nnodes: Annotated[
+        str | None, _torchrun("nnodes", "Hosts that hold ranks. By default 1, or Slurm's.")
+    ] = None,
+    node_rank: Annotated[
+        int | None, _torchrun("node-rank", "This host's number. From --nnodes on, a spare host.", min=0)
+    ] = None,
+    master_addr: Annotated[str | None, _torchrun("master-addr", "The host of node 0.")] = None,
     master_port: Annotated[
-        int | None, _torchrun("master-port", "The store's port.", min=0, max=65535)
+        int | None, _torchrun("master-port", "The port on which the hosts meet.", min=0, max=65535)
     ] = None,
     standalone: Annotated[bool, _torchrun("standalone", "One host, and a free port.")] = False,
-    rdzv_backend: Annotated[str, _torchrun("rdzv-backend", "static or c10d.")] = "static",
-    rdzv_endpoint: Annotated[str, _torchrun("rdzv-endpoint", "The store, as HOST:PORT.")] = "",
+    rdzv_backend: Annotated[str, _torchrun("rdzv-backend", "static, c10d or etcd.")] = "static",
+    rdzv_endpoint: Annotated[
+        str, _torchrun("rdzv-endpoint", "Where the hosts meet, as HOST:PORT. For etcd, a list.")
+    ] = "",
     rdzv_id: Annotated[str, _torchrun("rdzv-id", "The job's name.")] = "none",
     max_restarts: Annotated[
         int | None,
@@ -110,21 +128,43 @@ def configure(
     local_ranks_filter: Annotated[
         str, _torchrun("local-ranks-filter", "Show only these ranks' output.")
     ] = "",
-    local_addr: Annotated[str, _torchrun("local-addr", "", hidden=True)] = "",
-    rdzv_conf: Annotated[str, _torchrun("rdzv-conf", "", hidden=True)] = "",
+    local_addr: Annotated[str, _torchrun("local-addr", "This host's address, if it has several.")] = "",
+    rdzv_conf: Annotated[
+        str, _torchrun("rdzv-conf", "join_timeout, and for etcd key_prefix, protocol, cacert, cert, key.")
+    ] = "",
     monitor_interval: Annotated[float, _torchrun("monitor-interval", "", hidden=True)] = 0.1,
     run_path: Annotated[bool, _torchrun("run-path", "", hidden=True)] = False,
 ) -> Config:
     """Launch a training script, as torchrun does, and keep it running when a rank is lost."""
     program = arguments.program(script, module=module, no_python=no_python)
-    address, port = arguments.store(standalone, rdzv_backend, rdzv_endpoint, master_addr, master_port)
+    nodes, rdzv_backend = (
+        rendezvous.node_count(nnodes, standalone=standalone),
+        rendezvous.backend_of(rdzv_backend),
+    )
+    address, port, meeting = "", 0, None
+    if nodes == 1:
+        arguments.check_one_host(node_rank)
+        address, port = arguments.store(standalone, rdzv_backend, rdzv_endpoint, master_addr, master_port)
+    else:
+        meeting = rendezvous.read(
+            backend=rdzv_backend,
+            node_rank=node_rank,
+            endpoint=rdzv_endpoint,
+            master_addr=master_addr,
+            master_port=master_port,
+            run_id=rdzv_id,
+            conf=rdzv_conf,
+            local_addr=local_addr,
+            host_timeout=None if host_timeout is None else arguments.seconds("--host-timeout", host_timeout),
+        )
     if backend is arguments.Backend.STOCK:
         spares = 0
     return Config(
         command=(script, *(script_arguments or ())),
         program=program,
         ranks_per_host=arguments.ranks_per_host(nproc_per_node),
-        nodes=arguments.nodes(nnodes, node_rank),
+        nodes=nodes,
+        rendezvous=meeting,
         master_addr=address,
         master_port=port,
         run_id=rdzv_id,

@@ -5,6 +5,9 @@ import signal
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
+
+from msgspec.structs import replace as changed
 
 from closeranks.control.messages import (
     Borrow,
@@ -17,6 +20,7 @@ from closeranks.control.messages import (
     Site,
     Traits,
     Upward,
+    Vacate,
 )
 from closeranks.launcher.children import Children
 from closeranks.launcher.config import Config, LaunchError
@@ -26,7 +30,18 @@ from closeranks.launcher.process import Process
 from closeranks.launcher.variables import Placement, seat_variables
 from closeranks.launcher.watch.watch import Watch
 from closeranks.launcher.workers import Workers, until
-from closeranks.membership.host import Action, Host, Kill, Promote, Say, Send, Start, Tell
+from closeranks.membership.host import (
+    TROUBLE_GRACE,
+    Action,
+    Fetch,
+    Host,
+    Kill,
+    Promote,
+    Say,
+    Send,
+    Start,
+    Tell,
+)
 from closeranks.membership.messages import (
     Begin,
     Cause,
@@ -35,17 +50,20 @@ from closeranks.membership.messages import (
     Fault,
     Fence,
     FromHost,
+    Leave,
+    Parting,
+    Place,
     Ready,
     Recovered,
     Release,
+    Rescued,
     Seat,
     ToHost,
 )
 from closeranks.membership.roster import Roster
 from closeranks.recorder import Ending, Recording
 
-_PROBE_SECONDS = 0.1
-_PROBE_SECONDS_WITH_DEVICES = 0.02
+_PROBE_SECONDS = 0.02
 _SAVE_RINGS_SECONDS = 10.0
 _GRACE_SECONDS = 5.0
 _LONG_GRACE_SECONDS = 30.0
@@ -64,10 +82,23 @@ class Agent:
         post: Callable[[str | None, bytes], None],
     ) -> None:
         self.config, self.placement, self.journal = config, placement, journal
-        self.host = Host(Roster(config.ranks_per_host, share_devices=config.share_gpu), spares=config.spares)
+        roster = Roster(config.ranks_per_host, share_devices=config.share_gpu)
+        # A failed operation may be explained by a lost host, which takes longer to show than a lost worker.
+        grace = TROUBLE_GRACE + (2 * config.heartbeat_timeout if config.nodes > 1 else 0)
+        self.host = Host(roster, spares=config.spares, trouble_grace=grace)
         self.workers = Workers(config, children, journal, self._on_message, self._on_exit)
         self.narrator = Narrator(config, journal)
         self.send = send
+        self.is_essential = config.nodes == 1
+        """The job cannot go on without this agent."""
+        # A job on several hosts replaces these.
+        self.fetch: Callable[[int], None] = lambda term: None
+        self.keep_alive: Callable[[], None] = lambda: None
+        self.share_evidence: Callable[[int, list[Recording], Fault], None] = lambda term, tails, fault: (
+            self.narrator.diagnose(tails, fault)
+        )
+        self._fenced_term = -1
+        self._retirement: Leave | None = None
         self._end: asyncio.Future[End] = asyncio.get_running_loop().create_future()
         self._signals: list[int] = []
         self._endings: dict[int, Ending] = {}
@@ -79,10 +110,7 @@ class Agent:
         self.narrator.job_started()
         save_at = time.monotonic() + _SAVE_RINGS_SECONDS
         while not self._end.done():
-            has_devices = self.host.roster.device_count > 0
-            await asyncio.wait(
-                [self._end], timeout=_PROBE_SECONDS_WITH_DEVICES if has_devices else _PROBE_SECONDS
-            )
+            await asyncio.wait([self._end], timeout=_PROBE_SECONDS)
             now = time.monotonic()
             self._probe(now)
             self.watch.tick(now)
@@ -92,25 +120,55 @@ class Agent:
                     self.workers.save_ring(process)
         end = self._end.result()
         await self._wind_down(end)
-        self.narrator.job_ended(end)
+        self.narrator.job_ended(end, self.placement.host)
         await self.watch.close()
         return end.exit_code
+
+    @property
+    def end(self) -> End | None:
+        return self._end.result() if self._end.done() else None
 
     def on_signal(self, number: int) -> None:
         """The workers get it too. A second one cuts their grace short."""
         self._signals.append(number)
-        self.on_order(End(128 + number, f"The launcher got {signal.Signals(number).name}."))
+        reason = f"The launcher got {signal.Signals(number).name}."
+        self.on_order(End(128 + number, reason, alone=not self.is_essential))
+
+    def on_error(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        """A bug in a callback would otherwise leave the job waiting for ever."""
+        loop.default_exception_handler(context)
+        self.on_order(
+            End(1, "The launcher failed; please report the error above.", alone=not self.is_essential)
+        )
+
+    def move_to(self, placement: Placement) -> None:
+        """Call this only when a term is about to begin."""
+        if placement == self.placement:
+            return
+        self.placement = placement
+        self.perform(self.host.drop_newcomers())
+        for process in self.workers.seated():
+            if process.enlisted and process.rank is not None:
+                process.tell(self._site(process.rank))
+
+    def _site(self, rank: int) -> Site:
+        placement = replace(self.placement, node=rank // self.config.ranks_per_host)
+        return Site(seat_variables(self.config, placement, rank), placement.address, placement.token)
 
     def on_order(self, order: ToHost) -> None:
         if self._end.done():
             return
         match order:
-            case Begin(term, node, restarts, fault):
+            case Begin(term, node, restarts, fault, reason):
                 self.placement = replace(self.placement, node=node, restarts=restarts)
                 self.workers.memory.forget()
                 if fault is not None:
                     self.narrator.fault(term - 1, fault)
                     self.journal.say(f"all workers start again (restart {restarts}).")
+                elif reason:
+                    self.narrator.starting_again(term, reason)
+            case Place(node):
+                self.placement = replace(self.placement, node=node)
             case Recovered():
                 self.narrator.recovered(order)
             case End():
@@ -118,14 +176,37 @@ class Agent:
         actions = self.host.on_order(order)
         self.perform(actions)
         if isinstance(order, Fence):  # After the workers have been told, since they are waiting.
-            self.narrator.fault(order.term - 1, order.fault)
-            self.narrator.diagnose(self._take_evidence(), order.fault)
+            if order.term <= self._fenced_term:  # The coordinator's own agent hears of it early.
+                return
+            self._fenced_term = order.term
+            for fault in (order.fault, *order.others):
+                self.narrator.fault(
+                    order.term - 1, changed(fault, step=self._step()[0]) if fault.ranks else fault
+                )
+            self.share_evidence(order.term, self._take_evidence(), order.fault)
         if isinstance(order, Begin | Fence):
-            filled = [a for a in actions if isinstance(a, Start | Promote) and a.rank is not None]
-            seated = [self.workers.alive[a.worker] for a in filled if a.worker in self.workers.alive]
-            by_spare = [isinstance(action, Promote) for action in filled if isinstance(order, Fence)]
-            self.narrator.term_started(order.term, seated, by_spare)
+            self.note_seated(actions, is_recovery=isinstance(order, Fence))
         self.watch.on_order(order)
+
+    def note_seated(self, actions: list[Action], *, is_recovery: bool) -> None:
+        filled = [a for a in actions if isinstance(a, Start | Promote) and a.rank is not None]
+        seated = [self.workers.alive[a.worker] for a in filled if a.worker in self.workers.alive]
+        if seated or self.config.nodes == 1:
+            by_spare = [isinstance(action, Promote) for action in filled if is_recovery]
+            self.narrator.term_started(self.host.term, seated, by_spare)
+
+    def retire(self, reason: str) -> None:
+        """Give all seats to a spare host between two steps, and take no further part in the job."""
+        self._retirement = Leave(Parting.EXCLUDED, Cause.EVICTED, reason)
+        if self.host.roster.node is None:
+            self.perform(self.host.leave(self._retirement))
+        for process in self.workers.seated():
+            process.tell(Vacate(reason))
+
+    def _step(self) -> tuple[int, int]:
+        """The latest step and attempt that a worker here has begun."""
+        tails = [process.ring.read(last=0) for process in self.workers.seated()]
+        return max(((tail.step, tail.attempt) for tail in tails), default=(-1, 0))
 
     def mirror_lag(self) -> int | None:
         """How many finished steps the loss of this host would repeat. None if it needs no snapshots."""
@@ -142,6 +223,9 @@ class Agent:
             match action:
                 case Start(number, rank):
                     self._start(number, rank)
+                    self.keep_alive()  # Many starts in a row take long.
+                case Fetch(term):
+                    self.fetch(term)
                 case Send(message):
                     self.send(message)
                 case Say(text):
@@ -163,8 +247,7 @@ class Agent:
                 process.ending = process.ending or Ending()
                 self.workers.kill(process)
             case Tell(message=Seat() as seat):
-                variables = seat_variables(self.config, self.placement, seat.rank)
-                process.tell(Site(variables, self.placement.address, self.config.token))
+                process.tell(self._site(seat.rank))
                 if (
                     seat.device is not None
                     and not self.config.share_gpu
@@ -189,6 +272,10 @@ class Agent:
                 process.raised = message
                 if process.enlisted:  # Its peers are waiting, and its exit may take long.
                     self.lose(process, process.fault_of_exit(1))
+            case Rescued(path):
+                process.rescued = path
+            case Leaving() if self._retirement is not None and process.ending is None:
+                self.perform(self.host.leave(self._retirement))
             case Leaving(reason):
                 self.lose(process, process.fault(Cause.EVICTED, reason))
             case Paused(reason):
@@ -240,8 +327,7 @@ class Agent:
                 else:  # Nothing could take its place, and it may be under a debugger.
                     self.journal.say(sentence(fault), once=True)
         if self.host.has_trouble:
-            tails = [process.ring.read(last=0) for process in self.workers.seated()]
-            self.perform(self.host.tick(now, *max(((t.step, t.attempt) for t in tails), default=(-1, 0))))
+            self.perform(self.host.tick(now, *self._step()))
 
     async def _wind_down(self, end: End) -> None:
         workers = self.workers
@@ -257,7 +343,7 @@ class Agent:
             await workers.ask_for_evidence()
         if end.fault is not None:
             self.narrator.fault(self.host.term, end.fault, with_traceback=self.host.enlisted)
-            self.narrator.diagnose(self._take_evidence(), end.fault)
+            self.share_evidence(self.host.term + 1, self._take_evidence(), end.fault)
             if not self.host.enlisted:
                 self.narrator.diagnose_torch_dumps(self._endings)
         await self._stop_workers(self._signals[0] if self._signals else signal.SIGTERM)

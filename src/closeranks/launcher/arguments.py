@@ -63,21 +63,19 @@ def _count_devices() -> int:
     return int(counted.stdout.split()[-1])
 
 
-def nodes(value: str, node_rank: int) -> int:
-    if value not in ("1", "1:1") or node_rank:
+def check_one_host(node_rank: int | None) -> None:
+    if node_rank:
         raise LaunchError(
-            f"a job runs on one host, so --nnodes must be 1 and --node-rank 0, not {value}, {node_rank}"
+            f"--node-rank {node_rank} with --nnodes 1: a spare host needs a job on two hosts or more, since a "
+            "lost host's state comes from another"
         )
-    return 1
 
 
 def store(
     standalone: bool, rdzv_backend: str, endpoint: str, master_addr: str | None, master_port: int | None
 ) -> tuple[str, int]:
-    """The store's address and port. Port 0 stands for any free one."""
-    if rdzv_backend not in ("static", "c10d"):
-        raise LaunchError(f"--rdzv-backend must be static or c10d, not {rdzv_backend!r}")
-    if endpoint and not standalone:
+    """On one host, the store's address and port. Port 0 stands for any free one."""
+    if endpoint and not standalone and rdzv_backend != "etcd":
         host, colon, port = endpoint.rpartition(":")
         if colon and not (port.isdecimal() and int(port) < 65536):
             raise LaunchError(f"--rdzv-endpoint must be HOST or HOST:PORT, not {endpoint!r}")

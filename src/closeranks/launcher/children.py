@@ -79,6 +79,14 @@ class Children:
             return self.run_module(module, arguments, extra, streams, on_exit)
         return self._adopt(replies[0][0].pid, on_exit)
 
+    def wait_until_quick(self) -> None:
+        """Block until the fork server has loaded torch, so that no later start holds the agent up for long."""
+        if self._forks is not None:
+            with suppress(EOFError, OSError):
+                self._forks.send(fork_server.Request("", [], {}))
+                while not self._forks.receive():
+                    pass
+
     def _adopt(self, pid: int, on_exit: Callable[[int], None]) -> int:
         self._on_exit[pid] = on_exit
         self._tell_janitor(f"+{pid}\n")

@@ -6,9 +6,12 @@ from enum import StrEnum
 from pathlib import Path
 
 from closeranks.launcher.watch.settings import WatchSettings
+from closeranks.membership.coordinator import Rules
 
 DEFAULT_MAX_RESTARTS = 100
 DEFAULT_CHAOS_RATE = 0.02
+
+HostPort = tuple[str, int]
 
 
 class LaunchError(Exception):
@@ -36,12 +39,28 @@ class Console:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Rendezvous:
+    """Where the hosts of a job meet."""
+
+    uses_etcd: bool
+    endpoints: tuple[HostPort, ...]
+    node: int | None
+    """The one that this host was launched for, or None for any."""
+    local_addr: str = ""
+    host_timeout: float = 600.0
+    key_prefix: str = "/closeranks"
+    uses_tls: bool = False
+    tls_files: dict[str, Path] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Config:
     command: tuple[str, ...]
     program: Program = Program.SCRIPT
     ranks_per_host: int = 1
     nodes: int = 1
-    node: int = 0
+    rendezvous: Rendezvous | None = None
+    """None for a job on one host."""
     master_addr: str = "127.0.0.1"
     master_port: int = 0
     run_id: str = "none"
@@ -67,3 +86,13 @@ class Config:
     @property
     def world_size(self) -> int:
         return self.nodes * self.ranks_per_host
+
+    @property
+    def rules(self) -> Rules:
+        return Rules(
+            nodes=self.nodes,
+            ranks_per_host=self.ranks_per_host,
+            max_restarts=DEFAULT_MAX_RESTARTS if self.max_restarts is None else self.max_restarts,
+            restart_all=bool(self.max_restarts),
+            heartbeat_timeout=self.heartbeat_timeout,
+        )

@@ -1,5 +1,6 @@
 """Imports torch once, and forks a process for each request. Its standard input is the agent's socket."""
 
+import gc
 import os
 import socket
 import sys
@@ -13,7 +14,7 @@ _PRELOADED = ("torch", "torch._dynamo", "torch.distributed.fsdp", "closeranks.tr
 
 
 class Request(msgspec.Struct, tag=True):
-    """Comes with the new process's standard input, output and error."""
+    """Comes with the new process's standard input, output and error. Without a module it only pings."""
 
     module: str
     arguments: list[bytes]
@@ -28,7 +29,9 @@ def _serve(channel: Channel[Request]) -> tuple[Request, list[int]]:
     """Returns in each new process, and never in the server."""
     while True:
         for request, streams in channel.receive():
-            if _fork_for_agent(channel):
+            if not request.module:
+                channel.send(Forked(0))
+            elif _fork_for_agent(channel):
                 return request, streams
             for stream in streams:
                 os.close(stream)
@@ -58,8 +61,11 @@ def _fork_for_agent(channel: Channel[Request]) -> bool:
 
 def main() -> None:
     channel: Channel[Request] = Channel(socket.socket(fileno=os.dup(0)), Request)
+    gc.disable()  # Importing makes next to no garbage, and looking for it takes a fifth of the time.
     for name in _PRELOADED:
         import_module(name)
+    gc.freeze()  # Else each child's first collection would copy nearly every page.
+    gc.enable()
     try:
         request, streams = _serve(channel)
     except EOFError:

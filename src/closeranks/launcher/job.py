@@ -1,106 +1,137 @@
-"""Runs a job on this host: the store, the coordinator and the agent."""
+"""Runs this host's part of a job: the agent, and on a single host also the store and the coordinator."""
 
 import asyncio
-import os
 import shutil
 import signal
 import socket
 import time
 from dataclasses import replace
+from typing import Protocol
 
+from closeranks.control import lease
 from closeranks.launcher.agent import Agent
 from closeranks.launcher.children import Children
-from closeranks.launcher.config import DEFAULT_MAX_RESTARTS, Config, LaunchError
+from closeranks.launcher.config import Config, LaunchError, Rendezvous
+from closeranks.launcher.hosts.rendezvous import interface_of, own_address
 from closeranks.launcher.journal import Journal
+from closeranks.launcher.store import Store, listen
 from closeranks.launcher.variables import Placement, job_variables
-from closeranks.membership.coordinator import Coordinator, Rules
-from closeranks.membership.messages import Begin, Fatal, FromHost, Join
+from closeranks.membership.coordinator import Coordinator
+from closeranks.membership.messages import Begin, End, Fatal, FromHost, Join
 
-_STORE_SERVER = "closeranks.launcher.store_server"
 _LOOPBACK = "127.0.0.1"
+
+
+class _Part(Protocol):
+    agent: Agent
+
+    async def start(self) -> None: ...
+
+    async def close(self, end: End | None) -> None: ...
 
 
 def run(config: Config) -> int:
     """Returns the job's exit code. Raises `LaunchError` if it cannot start."""
-    listener = _listen(config.master_port)
+    site = (
+        listen(_LOOPBACK, config.master_port)
+        if config.rendezvous is None
+        else _find_address(config.rendezvous)
+    )
     journal = Journal(config)
     try:
-        return asyncio.run(_Job(config, journal).run(listener))
+        return asyncio.run(_run(config, journal, site))
     finally:
         journal.close(patience=30)
         for folder in journal.scratch:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def _listen(port: int) -> socket.socket:
+def _find_address(rendezvous: Rendezvous) -> str:
+    """A name may resolve only once its host has started, as a pod's does."""
+    deadline, has_said = time.monotonic() + rendezvous.host_timeout, False
+    while True:
+        try:
+            return own_address(rendezvous)
+        except (OSError, UnicodeError) as error:
+            problem = f"cannot find {rendezvous.local_addr or rendezvous.endpoints[0][0]}: {error}"
+            if time.monotonic() > deadline or isinstance(error, UnicodeError):
+                raise LaunchError(problem) from None
+        if not has_said:
+            Journal.say_now(f"{problem}. Trying for {rendezvous.host_timeout:g} s.")
+        has_said = True
+        time.sleep(0.5)
+
+
+async def _run(config: Config, journal: Journal, site: socket.socket | str) -> int:
+    """`site` is the store's listener on a single host, and otherwise this host's address."""
+    loop, part = asyncio.get_running_loop(), None
+    variables = job_variables(
+        config, journal.dump_folder, interface_of(site) if isinstance(site, str) else "lo"
+    )
+    held = lease.Lease()
+    variables.pop(lease.VARIABLE, None)
+    variables |= {lease.VARIABLE: held.path} if config.rendezvous else {}
+    children = Children(variables, fork=config.fork, scratch=journal.scratch)
     try:
-        return socket.create_server((_LOOPBACK, port), backlog=4096)
-    except OSError as error:
-        raise LaunchError(f"cannot listen on port {port}: {os.strerror(error.errno or 0)}") from None
-
-
-class _Job:
-    def __init__(self, config: Config, journal: Journal) -> None:
-        self._config, self._journal = config, journal
-        self._name = socket.gethostname()
-        self._store_pid = 0
-        max_restarts = config.max_restarts
-        rules = Rules(
-            max_restarts=DEFAULT_MAX_RESTARTS if max_restarts is None else max_restarts,
-            restart_all=bool(max_restarts),
-        )
-        self._coordinator = Coordinator(rules)
-
-    async def run(self, listener: socket.socket) -> int:
-        config, journal, loop = self._config, self._journal, asyncio.get_running_loop()
-        variables = job_variables(config, journal.dump_folder)
-        self._children = Children(variables, fork=config.fork, scratch=journal.scratch)
-        port = listener.getsockname()[1]
-        placement = Placement(
-            host=self._name, address=_LOOPBACK, store_host=config.master_addr, store_port=port
-        )
-        self._agent = agent = Agent(
-            config, placement, self._children, journal, self._to_coordinator, self._post
-        )
-        agent.watch.lead(True)
+        part = _make_part(config, journal, children, site, held)
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
-                loop.add_signal_handler(number, agent.on_signal, number)
-        loop.set_exception_handler(self._on_error)
-        try:
-            self._start_store(listener)
-            self._to_coordinator(Join(config.node))
-            return await agent.run()
-        finally:
-            self._store_pid = 0
-            await self._children.close(patience=10)
-            agent.workers.close()
+                loop.add_signal_handler(number, part.agent.on_signal, number)
+        loop.set_exception_handler(part.agent.on_error)
+        await part.start()
+        return await part.agent.run()
+    finally:
+        if part is not None:
+            await part.close(part.agent.end)
+        await children.close(patience=10)
+        if part is not None:
+            part.agent.workers.close()
 
-    def _start_store(self, listener: socket.socket) -> None:
-        def on_exit(status: int) -> None:
-            if pid == self._store_pid:
-                self._to_coordinator(Fatal(f"The job's store ended with status {status}."))
 
-        self._children.signal(self._store_pid, signal.SIGKILL)
-        with listener:
-            streams = (listener.fileno(), 1, 2)
-            pid = self._store_pid = self._children.run_module(_STORE_SERVER, [], {}, streams, on_exit)
+def _make_part(
+    config: Config, journal: Journal, children: Children, site: socket.socket | str, held: lease.Lease
+) -> _Part:
+    if not isinstance(site, str):
+        return _Alone(config, journal, children, site)
+    from closeranks.launcher.hosts.member import Member  # Slow to import, and needless on one host.
+
+    assert config.rendezvous is not None
+    return Member(config, config.rendezvous, site, children, journal, held)
+
+
+class _Alone:
+    def __init__(self, config: Config, journal: Journal, children: Children, listener: socket.socket) -> None:
+        self._name, self._listener = socket.gethostname(), listener
+        self._coordinator = Coordinator(config.rules)
+        self._store = Store(children, _LOOPBACK, self._on_store_exit)
+        placement = Placement(
+            host=self._name,
+            address=_LOOPBACK,
+            store_host=config.master_addr,
+            store_port=listener.getsockname()[1],
+            token=config.token,
+        )
+        self.agent = Agent(config, placement, children, journal, self._to_coordinator, self._post)
+
+    async def start(self) -> None:
+        self.agent.watch.lead(True)
+        self._store.start(self._listener)
+        self._to_coordinator(Join(0))
+
+    def _on_store_exit(self, status: int) -> None:
+        self._to_coordinator(Fatal(f"The job's store ended with status {status}."))
 
     def _to_coordinator(self, message: FromHost) -> None:
         asyncio.get_running_loop().call_soon(self._coordinate, message)
 
     def _post(self, host: str | None, body: bytes) -> None:
-        asyncio.get_running_loop().call_soon(self._agent.watch.on_post, self._name, body)
+        asyncio.get_running_loop().call_soon(self.agent.watch.on_post, self._name, body)
 
     def _coordinate(self, message: FromHost) -> None:
         for _, order in self._coordinator.handle(self._name, message, time.monotonic()):
             if isinstance(order, Begin) and order.restarts:  # The old store holds the old workers' addresses.
-                listener = _listen(0)
-                self._agent.placement = replace(self._agent.placement, store_port=listener.getsockname()[1])
-                self._start_store(listener)
-            self._agent.on_order(order)
+                self.agent.move_to(replace(self.agent.placement, store_port=self._store.start()))
+            self.agent.on_order(order)
 
-    def _on_error(self, loop: asyncio.AbstractEventLoop, context: dict[str, object]) -> None:
-        """A bug in a callback would otherwise leave the job waiting for ever."""
-        loop.default_exception_handler(context)
-        self._to_coordinator(Fatal("The launcher failed; please report the error above."))
+    async def close(self, end: End | None) -> None:
+        self._store.close()

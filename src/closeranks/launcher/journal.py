@@ -1,25 +1,21 @@
 """The run folder, and what the launcher tells the user. A thread writes, so the agent never waits."""
 
+import os
 import queue
-import shutil
 import tempfile
 import threading
 import time
 from collections.abc import Callable
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from closeranks import __version__
 from closeranks.diagnosis.terminal import safe_text
 from closeranks.launcher.config import Config, LaunchError
 from closeranks.launcher.output import write_all
+from closeranks.launcher.run_folder import FORMAT, TOLD, claim
 from closeranks.recorder import Ending, RingCopy
-
-FORMAT = 1
-_OF_ONE_RUN = ("run.json", "events.jsonl", "logs", "rings", "torch", "pace.json", "status.json")
 
 
 class Journal:
@@ -32,36 +28,14 @@ class Journal:
         """Each is called with each event, in the agent's thread."""
         self._has_complained = False
         self._said: set[str] = set()
+        self._is_shared = config.nodes > 1
         try:
-            self._prepare(config)
+            self._claim, self.folder_id = (None, "") if self.folder is None else claim(self.folder, config)
+            self.dump_folder.mkdir(exist_ok=True)
         except OSError as error:
             raise LaunchError(f"cannot use {self.folder} as the run folder: {error.strerror}") from None
         self._writer = threading.Thread(target=self._write, daemon=True)
         self._writer.start()
-
-    def _prepare(self, config: Config) -> None:
-        if self.folder is not None:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            self._set_earlier_run_aside(self.folder)
-            (self.folder / "logs").mkdir(exist_ok=True)
-            description = {
-                "format": FORMAT,
-                "closeranks": __version__,
-                "world_size": config.world_size,
-                "command": [word.encode(errors="replace").decode() for word in config.command],
-                "started": time.time(),
-            }
-            (self.folder / "run.json").write_bytes(msgspec.json.format(msgspec.json.encode(description)))
-        self.dump_folder.mkdir(exist_ok=True)
-
-    @staticmethod
-    def _set_earlier_run_aside(folder: Path) -> None:
-        if (folder / "run.json").exists():
-            earlier = next(path for n in count(1) if not (path := folder / "earlier" / str(n)).exists())
-            earlier.mkdir(parents=True)
-            for name in _OF_ONE_RUN:
-                if (folder / name).exists():
-                    shutil.move(folder / name, earlier / name)
 
     def later(self, task: Callable[[], object]) -> None:
         """Run `task` on the writing thread, after all that came before it."""
@@ -78,13 +52,15 @@ class Journal:
         lines = safe_text(text.rstrip(), multiline=True).split("\n")
         write_all(2, ("closeranks: " + "\n  ".join(lines) + "\n").encode(errors="replace"))
 
-    def event(self, name: str, **fields: Any) -> None:
+    def event(self, name: str, *, once: str | None = None, **fields: Any) -> None:
+        """Of the agents that share a folder, only the first writes an event of this name and `once`."""
         event = {"format": FORMAT, "time": time.time(), "event": name, **fields}
         for listener in self.listeners:
             listener(event)
         if (folder := self.folder) is not None:
             line = msgspec.json.encode(event)
-            self.later(lambda: _append(folder / "events.jsonl", line + b"\n"))
+            marker = folder / TOLD / f"{name}-{once}" if once is not None and self._is_shared else None
+            self.later(lambda: _append(folder / "events.jsonl", line + b"\n", marker))
 
     def save_ring(self, copy: RingCopy, ending: Ending | None, stacks: str) -> None:
         if (folder := self.folder) is not None:
@@ -106,8 +82,15 @@ class Journal:
     def close(self, patience: float) -> None:
         self._tasks.put(None)
         self._writer.join(patience)
+        if self._claim is not None:
+            os.close(self._claim)
 
 
-def _append(path: Path, data: bytes) -> None:
+def _append(path: Path, data: bytes, marker: Path | None) -> None:
+    try:
+        if marker is not None:
+            marker.touch(exist_ok=False)
+    except FileExistsError:
+        return
     with path.open("ab") as file:
         file.write(data)

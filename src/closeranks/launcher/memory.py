@@ -19,6 +19,9 @@ class SeatMemory:
     def files(self, rank: int) -> dict[str, int]:
         return self._files.get(rank, {})
 
+    def ranks(self) -> list[int]:
+        return list(self._files)
+
     def index(self, rank: int) -> Index:
         return Index.read(self.files(rank)[INDEX]) if INDEX in self.files(rank) else Index()
 

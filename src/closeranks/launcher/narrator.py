@@ -7,11 +7,16 @@ from closeranks.launcher.config import Config
 from closeranks.launcher.journal import Journal
 from closeranks.launcher.process import Process
 from closeranks.membership.messages import Cause, End, Fault, Recovered, Source
+from closeranks.membership.planning import listed
 from closeranks.recorder import Ending, Recording
 
 
 def sentence(fault: Fault) -> str:
     when = f" in step {fault.step}" if fault.step >= 0 else ""
+    if fault.cause is Cause.COORDINATOR_LOST:
+        return "the coordinator was lost during a recovery, which begins again."
+    if fault.ranks:
+        return f"host {fault.host} ({listed('rank', fault.ranks)}){when} {fault.detail}."
     if fault.rank is None:
         return f"an operation failed{when}, though no rank was lost. {fault.detail}"
     return f"rank {fault.rank} (host {fault.host}, pid {fault.pid}){when} {fault.detail}."
@@ -33,9 +38,9 @@ class Narrator:
 
     def job_started(self) -> None:
         config = self._config
-        self._journal.event("job_started", world_size=config.world_size, spares=config.spares)
+        self._journal.event("job_started", once="", world_size=config.world_size, spares=config.spares)
         parts = [
-            _counted(config.world_size, "rank"),
+            _counted(config.world_size, "rank") + f" on {config.nodes} hosts" * (config.nodes > 1),
             *[_counted(config.spares, "spare")] * bool(config.spares),
         ]
         folder = f", recorded in {config.run_dir}" if config.run_dir else ""
@@ -55,7 +60,8 @@ class Narrator:
     def fault(self, term: int, fault: Fault, *, with_traceback: bool = False) -> None:
         self._began = self._began or time.monotonic()
         fields = {name: getattr(fault, name) for name in ("rank", "host", "pid", "step", "cause", "detail")}
-        self._journal.event("fault", term=term, **fields)
+        fields |= {"ranks": fault.ranks} if fault.ranks else {}
+        self._journal.event("fault", once=f"{term}-{fault.rank}", term=term, **fields)
         self._journal.say(sentence(fault) + (f"\n{fault.traceback}" if with_traceback else ""))
 
     def diagnose(self, tails: list[Recording], fault: Fault) -> None:
@@ -77,11 +83,16 @@ class Narrator:
             self._journal.say(render_text(diagnosis, short=True))
 
     def recovered(self, recovered: Recovered) -> None:
+        if self._began is None:  # A spare host, which had no part in it.
+            return
         plan = recovered.plan
-        seconds = time.monotonic() - (self._began or time.monotonic())
-        ranks = sorted({fault.rank for fault in recovered.faults if fault.rank is not None})
+        seconds = time.monotonic() - self._began
+        ranks = sorted(
+            {r for fault in recovered.faults for r in fault.ranks or [fault.rank] if r is not None}
+        )
         self._journal.event(
             "recovered",
+            once=str(plan.term),
             term=plan.term,
             ranks=ranks,
             step=plan.step,
@@ -91,9 +102,13 @@ class Narrator:
             phases=recovered.phases,
         )
         who = "A spare" if all(self._by_spare) else "A fresh process"
+        if any(fault.ranks for fault in recovered.faults):
+            who = "A spare host"
+        elif not self._by_spare:
+            who = "A newcomer"
         parts = [
             "The communicators were rebuilt." if not ranks else "",
-            f"{who} took the seat of rank {', '.join(map(str, ranks))}." if ranks else "",
+            f"{who} took the seat{'s' * (len(ranks) > 1)} of {listed('rank', ranks)}." if ranks else "",
             ""
             if plan.source is Source.PEER
             else f"All ranks went back to the {plan.source} of step {plan.step}.",
@@ -104,9 +119,18 @@ class Narrator:
         self._journal.say(" ".join(part for part in parts if part))
         self._began, self._by_spare = None, []
 
-    def job_ended(self, end: End) -> None:
+    def starting_again(self, term: int, reason: str) -> None:
+        self._journal.event("restarted", once=str(term), term=term, reason=reason)
+        self._journal.say(reason)
+        self._began, self._by_spare = None, []
+
+    def job_ended(self, end: End, host: str) -> None:
         reason = " ".join(part for part in (sentence(end.fault) if end.fault else "", end.reason) if part)
-        self._journal.event("job_ended", exit_code=end.exit_code, reason=reason)
+        if end.alone:
+            self._journal.event("host_left", host=host, exit_code=end.exit_code, reason=reason)
+            self._journal.say(f"this host has left the job. {end.reason}")
+            return
+        self._journal.event("job_ended", once="", exit_code=end.exit_code, reason=reason)
         if end.exit_code:
             self._journal.say(f"the job has ended. {end.reason}")
 

@@ -33,6 +33,7 @@ class Process:
         self.raised: Raised | None = None
         self.paused: str | None = None
         self.has_dumped = False
+        self.rescued: str | None = None
         self.stopped_since: float | None = None
         self.ending: Ending | None = None
         """Set when it is lost or has exited."""

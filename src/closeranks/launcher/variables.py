@@ -1,7 +1,7 @@
 """The environment of a worker."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from closeranks.control import environment
@@ -21,9 +21,10 @@ class Placement:
     store_host: str
     store_port: int
     restarts: int = 0
+    token: str = field(default="", repr=False)
 
 
-def job_variables(config: Config, dump_folder: Path) -> dict[str, str]:
+def job_variables(config: Config, dump_folder: Path, interface: str | None) -> dict[str, str]:
     """What is the same for all workers, and must be set before torch is imported."""
     defaults = {
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
@@ -33,8 +34,10 @@ def job_variables(config: Config, dump_folder: Path) -> dict[str, str]:
         defaults["TORCH_FR_DUMP_TEMP_FILE"] = str(dump_folder / "rank_")
     if config.ranks_per_host > 1:
         defaults["OMP_NUM_THREADS"] = "1"
-    if config.nodes == 1:
-        defaults |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    if interface is not None:  # Gloo would look the host's name up, which often gives loopback.
+        defaults["GLOO_SOCKET_IFNAME"] = interface
+    if interface == "lo":
+        defaults["NCCL_SOCKET_IFNAME"] = "lo"
     ours = {
         environment.BACKEND: "stock" if config.stock_backend else "closeranks",
         **({environment.STRICT_GROUPS: "1"} if config.strict_groups else {}),

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -21,7 +22,7 @@ from closeranks.launcher.output import Output
 from closeranks.launcher.process import Process
 from closeranks.launcher.switchboard import Switchboard
 from closeranks.launcher.variables import Placement, seat_variables
-from closeranks.recorder import Ending, Recording
+from closeranks.recorder import Ending, Recording, RingCopy
 from closeranks.state.mirrors import whose
 
 _BOOTSTRAP = "closeranks.launcher.bootstrap"
@@ -35,6 +36,23 @@ async def until(condition: Callable[[], object], seconds: float) -> None:
     deadline = time.monotonic() + seconds
     while not condition() and time.monotonic() < deadline:
         await asyncio.sleep(0.005)
+
+
+_running: set[asyncio.Task[None]] = set()
+
+
+def background(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    """A task whose failure reaches the loop's exception handler at once."""
+
+    def on_done(task: asyncio.Task[None]) -> None:
+        _running.discard(task)
+        if not task.cancelled():
+            task.result()
+
+    task = asyncio.create_task(work)
+    _running.add(task)
+    task.add_done_callback(on_done)
+    return task
 
 
 class Workers:
@@ -53,8 +71,8 @@ class Workers:
         self.mirrors_are_in = asyncio.Event()
         """Clear while the agent copies what this host is to mirror. Workers get none of it until then."""
         self.mirrors_are_in.set()
+        self.on_last_ring: Callable[[RingCopy, Ending, str], None] | None = None
         self._outputs: list[Output] = []
-        self._tasks: set[asyncio.Task[None]] = set()
         self._switchboard = Switchboard(self._with_key, on_message, Welcome(str(journal.dump_folder)))
 
     def _with_key(self, key: str) -> Process | None:
@@ -88,6 +106,8 @@ class Workers:
         self._on_exit(process, status)
         process.ending = replace(process.ending or Ending(), returncode=status)
         self.save_ring(process)
+        if self.on_last_ring is not None and process.rank is not None:
+            self.on_last_ring(process.ring.copy(), process.ending, process.stacks())
         self._switchboard.forget(process)
         process.close()
         del self.alive[process.number]
@@ -124,12 +144,7 @@ class Workers:
         if is_alone():
             action()
         else:
-            self._later(wait())
-
-    def _later(self, work: Coroutine[None, None, None]) -> None:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+            background(wait())
 
     def lend(self, process: Process, request: Borrow) -> None:
         if process.rank is None or process.ending is not None:
@@ -145,7 +160,7 @@ class Workers:
             lend()
 
         if rank != process.rank:
-            self._later(lend_mirror())
+            background(lend_mirror())
         elif request.exclusive:
             self.after_predecessor(process, lend)
         else:

@@ -38,6 +38,8 @@ from closeranks.membership.messages import (
 from closeranks.membership.patience import Patience
 from closeranks.membership.seating import HOST_LOSS, RANK_LOSS, Seating
 
+_STOPPED = 143
+"""The status of a worker that has saved a checkpoint because some rank got SIGTERM."""
 _HOSTS_FAULT = (Cause.SIGNAL, Cause.FROZEN, Cause.HANG)
 """Losses of a rank that count against its host."""
 
@@ -250,7 +252,12 @@ class Coordinator:
     def _send_away(self, host: str, detail: str) -> list[Order]:
         if host == self.rules.home:
             return []
-        return [Order(host, End(1, f"This host is excluded, and the job goes on without it: it {detail}."))]
+        return [
+            Order(
+                host,
+                End(1, f"This host is excluded, and the job goes on without it: it {detail}.", alone=True),
+            )
+        ]
 
     def _blame(self, host: str, fault: Fault, now: float) -> list[Order]:
         if self.rules.nodes == 1 or self.phase is not Phase.RECOVERING or fault.cause not in _HOSTS_FAULT:
@@ -360,6 +367,11 @@ class Coordinator:
 
     def _on_faults(self, faults: Sequence[Fault]) -> list[Order]:
         fault = faults[0]
+        is_stop = fault.signature == f"exit {_STOPPED}" or (fault.ranks and fault.cause is Cause.SIGNAL)
+        if self.phase is Phase.CLOSED and is_stop and self.rules.nodes > 1:
+            return self.end(
+                End(_STOPPED, "A host was told to stop, and the loop ended on all.", patient=True)
+            )
         if self.phase is Phase.CLOSED:
             reason = "The loop was already over, so there is nothing to recover."
             return self.end(End(1, reason, fault, patient=True))
@@ -375,7 +387,9 @@ class Coordinator:
         self._start_term()
         self.phase, self._fence = Phase.RECOVERING, Fence(self.term, fault, tuple(faults[1:]))
         self._faults += faults
-        return [*self._places(self.seating.fill()), *self._to_holders(self._fence)]
+        orders = [*self._places(self.seating.fill()), *self._to_holders(self._fence)]
+        home = self.rules.home  # Its agent tells the user and watches the job, even if it holds no node.
+        return orders + [Order(home, self._fence)] * (home in self.seating.contacts and not self.holds(home))
 
     def _decide(self) -> list[Order]:
         standings = {rank: standing for report in self._reports.values() for rank, standing in report.items()}

@@ -126,7 +126,7 @@ class Host:
                 return self.leave(leave)
             case Begin():
                 return self._begin(order)
-            case Fence() if order.term > self.term:
+            case Fence() if order.term > self.term and (self.place or self.roster.node is not None):
                 return self._fence(order)
             case Verdict() if order.term == self.term:
                 waiting = [w for w in self.roster.seats.values() if w.standing and w.standing.voting]
@@ -228,6 +228,13 @@ class Host:
             self._sent.add(Fenced)
             return [Send(Fenced(self.term))]
         return [*self._to_seated(fence), *self._fill_seats()]
+
+    def drop_newcomers(self) -> list[Action]:
+        """Before a Fence that comes with a new store. One that has not reported may be stuck on the old."""
+        stuck = [w for w in self.roster.seats.values() if w.replacement and w.running < 0 and not w.standing]
+        for worker in stuck:
+            self.roster.remove(worker)
+        return [Kill(worker.number) for worker in stuck]
 
     def on_fetched(self, term: int, *, is_whole: bool) -> list[Action]:
         """`is_whole` says whether every seat's memory was found."""

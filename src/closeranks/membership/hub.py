@@ -37,7 +37,7 @@ class Hub:
         self._timeout = rules.heartbeat_timeout
         self.interval = beat_interval(self._timeout, rules.nodes)
         self._sessions = ((office, number) for number in count())
-        self._durable = durable
+        self.is_durable = durable
         self._saved = coordinator.revision
         self._saving = (self._saved, 0)
         self._held: deque[tuple[Session, Order]] = deque()
@@ -76,7 +76,7 @@ class Hub:
         """Call this at least once in each `interval`. A longer gap is not held against any host."""
         self._clock += min(now - self._ticked_at, self.interval)
         self._ticked_at = now
-        if self._durable:
+        if self.is_durable:
             holders = self.coordinator.seating.node_of
             heard = (self._members[host].heard_at if host in self._members else _NEVER for host in holders)
             is_current = self.coordinator.seating.is_full and not self._is_ahead
@@ -129,12 +129,13 @@ class Hub:
         leave = Leave(Parting.RETURNS, Cause.HOST_LOST, f"was cut off from {', '.join(others[:4])}")
         return [Order(culprit, Resign(leave))]
 
+    @property
+    def members(self) -> set[str]:
+        """The hosts that have not been given up."""
+        return set(self._members)
+
     def end(self, end: End) -> Outgoing:
         return self._dispatch(self.coordinator.end(end))
-
-    @property
-    def is_flushed(self) -> bool:
-        return not self._held and all(member.stream.is_flushed for member in self._members.values())
 
     def unsaved(self) -> Ledger | None:
         if not self._is_ahead:
@@ -151,7 +152,9 @@ class Hub:
     def _is_ahead(self) -> bool:
         coordinator = self.coordinator
         return (
-            self._durable and coordinator.phase is not Phase.GATHERING and coordinator.revision != self._saved
+            self.is_durable
+            and coordinator.phase is not Phase.GATHERING
+            and coordinator.revision != self._saved
         )
 
     def _dispatch(self, orders: list[Order]) -> Outgoing:

@@ -273,6 +273,8 @@ class End(Message, frozen=True):
     fault: Fault | None = None
     patient: bool = False
     """The workers may be saving their results, and get some time to exit by themselves."""
+    alone: bool = False
+    """Only this host's part is over. The job may go on."""
 
 
 # From a host to a worker.
@@ -291,7 +293,20 @@ class Seat(Message, frozen=True, kw_only=True):
     replacement: bool
 
 
-FromWorker = Enlist | Ready | Fenced | Report | Running | Trouble | Closed | Fatal
-ToWorker = Standby | Seat | Fence | Release | Verdict | Plan
+class Rescue(Message, frozen=True):
+    """The coordinator is lost for good. Save `step` alone, given every seat's record for it."""
+
+    step: int
+    records: dict[int, bytes]
+
+
+class Rescued(Message, frozen=True):
+    """The worker's answer, which is empty if it saved nothing."""
+
+    path: str
+
+
+FromWorker = Rescued | Enlist | Ready | Fenced | Report | Running | Trouble | Closed | Fatal
+ToWorker = Standby | Seat | Rescue | Fence | Release | Verdict | Plan
 FromHost = Join | Available | Leave | Fault | Fenced | Reports | Running | Closed | Fatal | Done
 ToHost = Begin | Place | Dismiss | Resign | Fence | Release | Verdict | Plan | Recovered | End

@@ -25,7 +25,7 @@ def beat_interval(timeout: float, nodes: int) -> float:
     return min(timeout / 3, max(min(0.2, timeout / 8), nodes / _BEATS_PER_SECOND))
 
 
-class _Packet(Struct, frozen=True, tag=True, array_like=True):
+class _Packet(Struct, frozen=True, tag=True, omit_defaults=True):
     session: Session
 
 

@@ -1,0 +1,329 @@
+"""One agent's part in a job on several hosts."""
+
+import asyncio
+import secrets
+import socket
+import sys
+import time
+from dataclasses import replace
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from shlex import join
+
+from closeranks import __version__
+from closeranks.control.lease import Lease
+from closeranks.launcher.agent import Agent
+from closeranks.launcher.children import Children
+from closeranks.launcher.config import Config, LaunchError, Program, Rendezvous
+from closeranks.launcher.hosts.adoption import Adoption
+from closeranks.launcher.hosts.copying import Lender
+from closeranks.launcher.hosts.election import Elected, Election, Embedded
+from closeranks.launcher.hosts.evidence import Evidence
+from closeranks.launcher.hosts.frames import PROTOCOL, Aside, Hello, Post, Refusal, Venue
+from closeranks.launcher.hosts.line import Line
+from closeranks.launcher.hosts.neighbours import Neighbours, SeatRecords
+from closeranks.launcher.hosts.office import Charter, Office
+from closeranks.launcher.hosts.rescue import records_in, rescue
+from closeranks.launcher.journal import Journal
+from closeranks.launcher.store import Store
+from closeranks.launcher.variables import Placement
+from closeranks.launcher.workers import background, until
+from closeranks.membership.coordinator import Coordinator, Ledger, Phase
+from closeranks.membership.hub import Hub
+from closeranks.membership.messages import (
+    Available,
+    Begin,
+    Cause,
+    Dismiss,
+    End,
+    Fence,
+    FromHost,
+    Leave,
+    Parting,
+    Place,
+    ToHost,
+)
+from closeranks.membership.orphans import Outlook, is_orphaned
+from closeranks.membership.sessions import NO_SESSION, beat_interval
+
+_LINGER_SECONDS = 15.0
+"""For which a coordinator outlasts the job, so that the other hosts hear of its end and send their rings."""
+_STORE_RESTARTS = 10
+
+
+def settings_of(config: Config) -> dict[str, str]:
+    """What must be the same on every host."""
+    name, *arguments = config.command
+    try:
+        torch = version("torch")
+    except PackageNotFoundError:
+        torch = ""
+    settings = {
+        "the protocol": PROTOCOL,
+        "the version of closeranks": __version__,
+        "the version of torch": torch,
+        "the version of Python": "{}.{}".format(*sys.version_info),
+        "the script": name if config.program is Program.MODULE else Path(name).name,
+        "the script's argument list": join(arguments),
+        "--nnodes": config.nodes,
+        "--nproc-per-node": config.ranks_per_host,
+        "--rdzv-id": config.run_id,
+        "--heartbeat-timeout": f"{config.heartbeat_timeout:g}",
+        "--backend": "stock" if config.stock_backend else "closeranks",
+    }
+    return {name: str(value).encode(errors="replace").decode() for name, value in settings.items()}
+
+
+class Member:
+    def __init__(
+        self,
+        config: Config,
+        rendezvous: Rendezvous,
+        address: str,
+        children: Children,
+        journal: Journal,
+        lease: Lease,
+    ) -> None:
+        self.address, self._children = address, children
+        self._last_operations: tuple[list[int], float] = [], 0.0
+        self._config, self._rendezvous, self._journal, self._lease = config, rendezvous, journal, lease
+        self._name = f"{socket.gethostname()}-{secrets.token_hex(3)}"
+        self._settings = settings_of(config)
+        self._venue: Venue | None = None
+        self._office: Office | None = None
+        self._store = Store(children, address, self._on_store_exit)
+        self._store_restarts = 0
+        self._is_orphan = self._was_asked = False
+        self._tasks: list[asyncio.Task[None]] = []
+        timeout = config.heartbeat_timeout
+        placement = Placement(host=self._name, address=address, store_host=address, store_port=0)
+        self.agent = agent = Agent(config, placement, children, journal, self._send, self._post)
+        self._election: Election = (
+            Elected(config, rendezvous, self) if rendezvous.uses_etcd else Embedded(rendezvous, self)
+        )
+        self._line = Line(
+            self, self._election.locate, timeout=timeout, interval=beat_interval(timeout, config.nodes)
+        )
+        self._lender = Lender(lambda: agent.workers.memory, address, timeout)
+        self._neighbours = Neighbours(
+            self._name,
+            address,
+            timeout=timeout,
+            lender=self._lender,
+            hears_coordinator=lambda: self._line.silence < timeout,
+            records=self._records,
+        )
+        self._adoption = Adoption(agent, self._neighbours, self._lender)
+        self._evidence = Evidence(agent, self._line.send_aside)
+        agent.fetch, agent.share_evidence = self._adoption.start, self._evidence.on_fault
+        agent.keep_alive = self._line.beat
+
+    async def start(self) -> None:
+        self._children.wait_until_quick()
+        await self._neighbours.start()
+        if isinstance(self._election, Embedded):
+            await self._election.start()
+            self.agent.is_essential = self._office is not None
+        else:
+            self._store.start()  # So that a new coordinator need not wait for torch to load.
+        self._tasks = [background(self._line.run()), background(self._mind_silence())]
+
+    def _send(self, message: FromHost) -> None:
+        if isinstance(message, Available):
+            self._journal.event("spare_host_ready", host=self._name)
+        self._line.send(message)
+
+    def _post(self, host: str | None, body: bytes) -> None:
+        if host is None:
+            self._line.send_aside(Post(body))
+        elif self._office is not None:
+            self._office.post(host, body)
+
+    # As a `Listener` of the line.
+
+    def hello(self) -> Hello:
+        token = "" if self._venue is None else self._venue.token
+        return Hello(self._name, self._settings, token, has_trained=self.agent.host.memory_of is not None)
+
+    def unreachable(self) -> tuple[str, ...]:
+        return self._neighbours.unreachable()
+
+    def on_session(self) -> None:
+        self.agent.perform(self.agent.host.join(self._rendezvous.node, self._neighbours.contact))
+
+    def on_lease(self, until: float) -> None:
+        self._lease.set(until)
+
+    def on_frame(self, frame: Venue | Refusal | Post) -> None:
+        match frame:
+            case Venue():
+                self._venue, self._neighbours.token = frame, frame.token
+                self._evidence.shares_folder = frame.folder in ("", self._journal.folder_id)
+            case Refusal(reason):
+                self.agent.on_order(End(2, f"The job has refused this host: {reason}.", alone=True))
+            case Post(body) if self._venue is not None:
+                self.agent.watch.on_post(self._venue.coordinator, body)
+
+    def on_order(self, order: ToHost) -> None:
+        agent, venue = self.agent, self._venue
+        if self._is_orphan or venue is None:
+            return
+        if isinstance(order, Begin | Fence | Dismiss):
+            self._adoption.cancel()
+            agent.move_to(
+                replace(
+                    agent.placement,
+                    store_host=venue.store_host,
+                    store_port=venue.store_port,
+                    token=venue.token,
+                )
+            )
+        agent.on_order(order)
+        if isinstance(order, Place | Dismiss):
+            self._neighbours.watch(set(agent.host.place.neighbours.values()) if agent.host.place else set())
+
+    # As a `Candidate` of the election, and the `Hooks` of the office.
+
+    async def take_office(
+        self, listener: socket.socket, charter: Charter | None, ledger: Ledger | None, number: int | None
+    ) -> Office:
+        config = self._config
+        rules = replace(config.rules, host_timeout=self._rendezvous.host_timeout, home=self._name)
+        hub = Hub(
+            Coordinator(rules, ledger), time.monotonic(), office=number or 0, durable=number is not None
+        )
+        charter = charter or Charter(secrets.token_hex(), self._settings)
+        port = self._store.port or self._store.start()
+        venue = Venue(self._name, charter.token, self.address, port, self._journal.folder_id)
+        office = self._office = Office(hub, charter, venue, self)
+        try:
+            self.agent.watch.lead(True)
+        except LaunchError as error:
+            if ledger is None:
+                raise
+            self._journal.say(f"{error}. The job goes on without its HTTP interface.")
+        if ledger is not None:
+            self._journal.event("coordinator_elected", host=self._name, term=ledger.term)
+            self._journal.say("this host's agent is the coordinator now.")
+        await office.open(listener)
+        return office
+
+    def leave_office(self) -> None:
+        if self._office is not None:
+            self._office.close()
+            self.agent.watch.lead(False)
+        self._office = None
+
+    def give_up(self, reason: str) -> None:
+        self.agent.on_order(End(1, reason, alone=True))
+
+    def on_aside(self, host: str, frame: Aside) -> None:
+        if isinstance(frame, Post):
+            self.agent.watch.on_post(host, frame.body)
+        else:
+            self._evidence.receive(host, frame)
+
+    def new_store(self) -> int:
+        return self._store.start()
+
+    def _on_store_exit(self, status: int) -> None:
+        """It holds nothing that outlives a term, so a new one does as well from the next term on."""
+        self._store_restarts += 1
+        if self._office is not None and self._store_restarts > _STORE_RESTARTS:
+            self._office.end(End(1, f"The job's store keeps ending, last with status {status}."))
+        elif self._office is not None:
+            self._office.move_store(self._store.start())
+
+    # Without a coordinator.
+
+    async def _mind_silence(self) -> None:
+        timeout, host, line = self._config.heartbeat_timeout, self.agent.host, self._line
+        while True:
+            await asyncio.sleep(timeout / 10)
+            if line.silence < timeout:
+                continue
+            answers = self._neighbours.answers()
+            answers.pop(self._venue.coordinator if self._venue else "", None)
+            outlook = Outlook(
+                silence=line.silence,
+                has_met=line.uplink.session != NO_SESSION,
+                is_refused=line.is_refused,
+                stalled=line.silence if host.is_waiting else self._stalled_for(),
+                neighbours=[pong and pong.hears_coordinator for pong in answers.values()],
+            )
+            if host.is_done and line.silence > 5 * timeout:
+                return self.agent.on_order(End(0))
+            if is_orphaned(
+                outlook, timeout, self._rendezvous.host_timeout, is_replaceable=self._rendezvous.uses_etcd
+            ):
+                return self.agent.on_order(await self._end_as_orphan(outlook))
+
+    def _stalled_for(self) -> float:
+        """Since when the workers here have waited for the same operations, as far as calls to this show."""
+        tails, now = (
+            [self.agent.workers.tail(process, 16) for process in self.agent.workers.seated()],
+            time.monotonic(),
+        )
+        is_waiting = any(record.finished_ns is None for tail in tails for record in tail.records)
+        if not is_waiting or [tail.end for tail in tails] != self._last_operations[0]:
+            self._last_operations = [tail.end for tail in tails], now
+        return now - self._last_operations[1]
+
+    async def _end_as_orphan(self, outlook: Outlook) -> End:
+        where = ", ".join(f"{host}:{port}" for host, port in self._rendezvous.endpoints)
+        if self._rendezvous.uses_etcd or self._venue is None:
+            problem = f": {self._election.problem}" if self._election.problem else ""
+            return End(
+                1,
+                f"No coordinator answered through {where} for {outlook.silence:.0f} s{problem}.",
+                alone=True,
+            )
+        host, coordinator = self.agent.host, self._venue.coordinator
+        if host.is_done:
+            return End(0)
+        self._is_orphan, saved = True, ""
+        if host.place is not None and host.enlisted and outlook.is_certain:
+            before = host.place.neighbours.get((host.place.node - 1) % self._config.nodes)
+            if before is not None and before.host == coordinator:  # It has the mirror of the lost host.
+                saved = await rescue(self.agent, self._neighbours, coordinator)
+            else:
+                await until(lambda: self._was_asked, 5 * self._config.heartbeat_timeout)
+                await asyncio.sleep(0.2)  # For the answer to leave.
+        reason = (
+            f"Host {coordinator}, which has the coordinator and the embedded store at {where}, is lost or out of "
+            f"reach. {saved} With --rdzv-backend etcd a job survives the loss of any host."
+        )
+        return End(1, " ".join(reason.split()), alone=not outlook.is_certain)
+
+    def _records(self, step: int) -> SeatRecords:
+        place = self.agent.host.place
+        if not self._is_orphan or place is None:
+            return SeatRecords({}, {})
+        self._was_asked = True
+        return SeatRecords(records_in(self.agent.workers.memory, step), place.neighbours)
+
+    async def close(self, end: End | None) -> None:
+        """The workers have ended. `end` is None if the launcher failed."""
+        office, line, timeout = self._office, self._line, self._config.heartbeat_timeout
+        self._adoption.cancel()
+        if office is not None and not self._rendezvous.uses_etcd:
+            why = f"The coordinator's host, {self._name}, has left. {end.reason if end else ''}"
+            office.end(End(end.exit_code if end else 1, why))
+        elif end is not None and end.exit_code > 128:
+            line.send(Leave(Parting.GONE, Cause.SIGNAL, "was told to stop"))
+        elif end is None or end.alone:
+            line.send(Leave(Parting.GONE, Cause.EXIT, "left the job"))
+        line.beat()
+        await until(lambda: line.is_flushed or line.silence > timeout or self._venue is None, timeout)
+        if office is not None and office.hub.coordinator.phase is Phase.ENDED:
+            await until(
+                lambda: not office.connections.keys() & office.hub.members - {self._name}, _LINGER_SECONDS
+            )
+            self._evidence.flush()
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._election.close()
+        self._neighbours.close()
+        self._lender.close()
+        self._store.close()

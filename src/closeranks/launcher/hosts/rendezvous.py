@@ -1,0 +1,177 @@
+"""Where the hosts of a job meet, from torchrun's flags or Slurm's variables."""
+
+import ipaddress
+import os
+import re
+import socket
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from closeranks.launcher.config import HostPort, LaunchError, Rendezvous
+
+_MAX_NODES = 1 << 16
+_PORTS = {"static": 29500, "c10d": 29400, "etcd": 2379}
+_ENDPOINT = re.compile(
+    r"(?:(?P<scheme>https?)://)?(?:\[(?P<v6>[0-9A-Fa-f:.]+)\]|(?P<host>[\w.-]+))(?::(?P<port>\d+))?"
+)
+
+
+def node_count(value: str | None, *, standalone: bool, environ: Mapping[str, str] = os.environ) -> int:
+    """Slurm counts only inside an srun step with one task on each host: a batch script is on one host."""
+    if value is None:
+        steps = environ.get("SLURM_STEP_NUM_NODES")
+        is_one_each = steps is not None and steps == environ.get("SLURM_STEP_NUM_TASKS", steps)
+        value = steps if steps and is_one_each and not standalone else "1"
+    least, colon, most = value.partition(":")
+    if not least.isdecimal() or not 1 <= int(least) <= _MAX_NODES or (colon and not most.isdecimal()):
+        raise LaunchError(f"--nnodes must be a number from 1 to {_MAX_NODES}, not {value!r}")
+    if colon and int(most) != int(least):
+        raise LaunchError(
+            f"--nnodes {value}: a job keeps its size. Pass --nnodes {least}; any further host becomes a spare."
+        )
+    if standalone and int(least) > 1:
+        raise LaunchError(f"--standalone means one host, but --nnodes is {least}")
+    return int(least)
+
+
+def backend_of(name: str) -> str:
+    name = "etcd" if name == "etcd-v2" else name
+    if name not in _PORTS:
+        raise LaunchError(f"--rdzv-backend must be static, c10d or etcd, not {name!r}")
+    return name
+
+
+def read(
+    *,
+    backend: str,
+    node_rank: int | None,
+    endpoint: str,
+    master_addr: str | None,
+    master_port: int | None,
+    run_id: str,
+    conf: str,
+    local_addr: str,
+    host_timeout: float | None,
+    environ: Mapping[str, str] = os.environ,
+) -> Rendezvous:
+    """For a job on more than one host."""
+    options = _options(conf)
+    if node_rank is None and environ.get("SLURM_NODEID", "").isdecimal():
+        node_rank = int(environ["SLURM_NODEID"])
+    if backend == "etcd" and (not endpoint or run_id == "none"):
+        raise LaunchError("--rdzv-backend etcd needs --rdzv-endpoint, and an --rdzv-id that no other job has")
+    if endpoint:
+        endpoints = tuple(_endpoint(part.strip(), _PORTS[backend]) for part in endpoint.split(","))
+    elif host := master_addr or first_host(
+        environ.get("SLURM_STEP_NODELIST") or environ.get("SLURM_JOB_NODELIST", "")
+    ):
+        endpoints = ((host.strip("[]"), _PORTS["static"] if master_port is None else master_port),)
+    else:
+        endpoints = (("127.0.0.1", _PORTS["static"] if master_port is None else master_port),)
+    if len(endpoints) > 1 and backend != "etcd":
+        raise LaunchError("only --rdzv-backend etcd takes several endpoints")
+    if not all(port for _, port in endpoints):
+        raise LaunchError("the hosts of a job cannot meet on port 0. Name a port.")
+    files = {name: Path(options[name]) for name in ("cacert", "cert", "key") if name in options}
+    for name, path in files.items():
+        if not path.is_file():
+            raise LaunchError(f"--rdzv-conf {name}={path}: there is no such file")
+    return Rendezvous(
+        uses_etcd=backend == "etcd",
+        endpoints=endpoints,
+        node=node_rank,
+        local_addr=local_addr,
+        host_timeout=host_timeout or _join_timeout(options),
+        key_prefix=options.get("key_prefix", "/closeranks").rstrip("/"),
+        uses_tls=options.get("protocol") == "https" or endpoint.startswith("https://"),
+        tls_files=files,
+    )
+
+
+def _options(conf: str) -> dict[str, str]:
+    pairs = [part.partition("=") for part in conf.split(",") if part.strip()]
+    if not all(key.strip() and value.strip() for key, _, value in pairs):
+        raise LaunchError(f"--rdzv-conf must look like KEY=VALUE,KEY=VALUE, not {conf!r}")
+    return {key.strip(): value.strip() for key, _, value in pairs}
+
+
+def _join_timeout(options: Mapping[str, str]) -> float:
+    value = options.get("join_timeout") or options.get("timeout") or "600"
+    with suppress(ValueError):
+        if 0 < float(value) < float("inf"):
+            return float(value)
+    raise LaunchError(f"--rdzv-conf: the timeout must be a positive number of seconds, not {value!r}")
+
+
+def _endpoint(text: str, default_port: int) -> HostPort:
+    match = _ENDPOINT.fullmatch(text)
+    if match is None or int(match["port"] or 0) > 65535:
+        raise LaunchError(f"--rdzv-endpoint must be HOST or HOST:PORT, not {text!r}")
+    return match["v6"] or match["host"], default_port if match["port"] is None else int(match["port"])
+
+
+def first_host(node_list: str) -> str:
+    """Of one of Slurm's lists, such as `gpu[007-012,20],cpu3`."""
+    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", node_list).split(",")[0]
+
+
+def resolve(host: str) -> str:
+    """Raises OSError. IPv4 comes first, so that all hosts choose alike."""
+    found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
+
+
+def family_of(address: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in address else socket.AF_INET
+
+
+def is_local(address: str) -> bool:
+    with socket.socket(family_of(address)) as probe:
+        try:
+            probe.bind((address, 0))
+        except OSError:
+            return False
+    return True
+
+
+def means_any_address(host: str) -> bool:
+    """Many systems map their own name to loopback, where no other host could reach them."""
+    with suppress(ValueError):
+        ipaddress.ip_address(host)
+        return False
+    return host != "localhost" and ipaddress.ip_address(resolve(host)).is_loopback
+
+
+def own_address(rendezvous: Rendezvous) -> str:
+    """The one by which this host reaches the meeting place. No packet is sent. Raises OSError."""
+    if rendezvous.local_addr:
+        address = resolve(rendezvous.local_addr)
+        if not is_local(address):
+            raise LaunchError(f"--local-addr {rendezvous.local_addr} is not an address of this host")
+        return address
+    host, port = rendezvous.endpoints[0]
+    if means_any_address(host):
+        outward = [a for _, a in _interfaces() if ":" not in a and not ipaddress.ip_address(a).is_loopback]
+        if outward:
+            return outward[0]
+    with socket.socket(family_of(target := resolve(host)), socket.SOCK_DGRAM) as probe:
+        probe.connect((target, port))
+        return str(probe.getsockname()[0])
+
+
+def interface_of(address: str) -> str | None:
+    if ipaddress.ip_address(address).is_loopback:
+        return "lo"
+    return next((name for name, found in _interfaces() if found == address), None)
+
+
+def _interfaces() -> list[tuple[str, str]]:
+    import psutil
+
+    return [
+        (name, entry.address)
+        for name, entries in psutil.net_if_addrs().items()
+        for entry in entries
+        if entry.family in (socket.AF_INET, socket.AF_INET6)
+    ]
