@@ -155,6 +155,9 @@ class Wire:
 
     def close(self) -> None:
         self._withdraw()
+        if self._network.fault is not None:  # Or a ballot could still reach a host that was cut off.
+            for connection in self._outgoing.values():
+                connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         ours = (self._listener, self._alarm, self._bell, *self._outgoing.values(), *self._incoming.values())
         for connection in (*ours, *self._strangers):
             connection.close()

@@ -20,6 +20,8 @@ class Records:
 
     def __init__(self, descriptor: int) -> None:
         self._file = descriptor
+        self.latest = b""
+        """What this process wrote last."""
 
     @staticmethod
     def _offset(step: int, final: bool) -> int:
@@ -33,6 +35,7 @@ class Records:
             )
         head = _HEAD.pack(step, len(data), zlib.crc32(data, step & 0xFFFFFFFF))
         os.pwritev(self._file, [head, data], self._offset(step, final))
+        self.latest = data
 
     def _slot(self, offset: int) -> tuple[int, bytes] | None:
         head = os.pread(self._file, _HEAD.size, offset)

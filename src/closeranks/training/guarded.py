@@ -38,13 +38,14 @@ from closeranks.training.gradients import CarriedGradients
 from closeranks.training.habits import Habits, Moment
 from closeranks.training.keeping import Keeper
 from closeranks.training.loop import Loop
+from closeranks.training.mirrors import Mirror
 from closeranks.training.progress import Progress
 from closeranks.training.recovery import recover
 from closeranks.training.safekeeping import Safekeeping
 from closeranks.training.saving import STOPPED
 from closeranks.training.seat import Seat
 from closeranks.training.step import Stage, Step
-from closeranks.training.votes import DisagreementError, Motion, Question, Wish, vote
+from closeranks.training.votes import DisagreementError, Motion, Question, Wish
 
 
 class GuardedLoop(Loop):
@@ -60,7 +61,11 @@ class GuardedLoop(Loop):
         self._seat, self._network = seat, seat.network
         self._habits = Habits(state, seat.notice)
         self._keeper = Keeper(state, seat, self.saver, wanted.snapshot_every)
-        self._progress = Progress(state, Records(seat.client.borrow("records")), self._keeper, self._habits)
+        records = Records(seat.client.borrow("records"))
+        self._mirror = Mirror(seat, records, self._keeper.snapshots)
+        self._mirror.on_rescue(lambda step, others: self.saver.save_alone(step, self._progress.small, others))
+        self._keeper.generations += self._mirror.generations
+        self._progress = Progress(state, records, self._keeper, self._habits, self._mirror)
         self._gradients = CarriedGradients(state.optimizers)
         self._chaos = chaos.Chaos(seat.rank, seat.world_size)
         folder = os.environ.get(environment.DIGEST_DIR)
@@ -80,6 +85,7 @@ class GuardedLoop(Loop):
         self._seat.keep_set_up()
         network.verified, network.watcher = True, self._before_collective
         hooks.callback(self._let_go)
+        hooks.callback(self._mirror.close)
         hooks.enter_context(
             register_optimizer_step_post_hook(torch.compiler.disable(self._any_optimizer_stepped))
         )
@@ -109,10 +115,9 @@ class GuardedLoop(Loop):
     def _exchange(self, motion: Motion, bits: int) -> int:
         seat, recorder = self._seat, self._network.recorder
         self._network.check()
-        assert seat.wire is not None
         token = recorder.begin(self._votes, COMMIT)
         try:
-            agreed = vote(seat.wire, seat.rank, seat.world_size, motion, bits)
+            agreed = self._mirror.vote(motion, bits)
         except DisagreementError as error:
             seat.end_job(str(error))
         except FaultError:

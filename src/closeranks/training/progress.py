@@ -9,6 +9,7 @@ from closeranks.state.protected import Own, ProtectedState, Small
 from closeranks.state.records import Records
 from closeranks.training.habits import Habits, Moment
 from closeranks.training.keeping import Keeper
+from closeranks.training.mirrors import Mirror
 from closeranks.training.votes import Wish
 
 
@@ -18,6 +19,7 @@ class Progress:
     records: Records
     keeper: Keeper
     habits: Habits
+    mirror: Mirror
     reached: int = -1
     """How many steps are known here to have committed, or -1 for a newcomer that has no state yet."""
     holding: Holding = Holding.NOTHING
@@ -56,6 +58,7 @@ class Progress:
             holding=self.holding,
             records=self.records.steps(),
             snapshots=self.keeper.snapshots.steps(),
+            mirrored=self.mirror.safe,
             checkpoint=self.keeper.saver.newest(),
             replicated=habits.is_replicated,
             changes_late=bool(habits.known & Wish.CHANGES_LATE),

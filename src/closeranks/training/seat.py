@@ -32,6 +32,7 @@ from closeranks.membership.messages import (
     Verdict,
 )
 from closeranks.recorder import Recorder
+from closeranks.training.health import check_health
 from closeranks.training.warm_up import warm_up
 
 _Decision = TypeVar("_Decision", Plan, Verdict)
@@ -82,8 +83,12 @@ class Seat:
         first = client.wait_for(lambda: client.latest(messages.Seat) or client.latest(Standby))
         if isinstance(first, Standby):
             warm_up(device_type, first.device)
+            check_health(torch.device("cpu" if first.device is None else device_type, first.device))
             client.send(Ready())
-        return client.wait_for(lambda: client.latest(messages.Seat))
+        given = client.wait_for(lambda: client.latest(messages.Seat))
+        if given.replacement and not (isinstance(first, Standby) and first.device == given.device):
+            check_health(torch.device(device_type, given.device))
+        return given
 
     def _site(self) -> Site:
         site = self.client.latest(Site)

@@ -31,6 +31,9 @@ class Wish(IntFlag):
     """A rank gives up its seat before the next step."""
     STOP = auto()
     """Save a checkpoint and exit before the next step."""
+    MIRRORING = auto()
+    UNMIRRORED = auto()
+    """This round's snapshot is still on its way to a mirror, or there is none; see `Mirror`."""
     # The rest hold for good; see `Habits`.
     CHANGES_EARLY = auto()
     CHANGES_LATE = auto()

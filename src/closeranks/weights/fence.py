@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 
-may_publish: Callable[[], bool] = lambda: True  # noqa: E731
+from closeranks.control.lease import holds_seat
+
+may_publish: Callable[[], bool] = holds_seat
 """Asked before a publisher claims its rank, and before each version becomes visible.
 
 It may block while the answer is unknown. False is final for that publisher, which raises Superseded.
