@@ -147,9 +147,8 @@ def main():
     parser.add_argument("--only", choices=["collectives", "fsdp"])
     arguments = parser.parse_args()
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
-    print(
-        "| Ranks | Operation | gloo, ms | default, ms | symmetric, ms | floor, ms | gloo / symmetric | Target |"
-    )
+    times = " | ".join(f"{name}, ms" for name in COLUMNS)
+    print(f"| Ranks | Operation | {times} | gloo / symmetric | Target |")
     print("|---" * 8 + "|", flush=True)
     for size in arguments.ranks:
         with tempfile.TemporaryDirectory() as folder:

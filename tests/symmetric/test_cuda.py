@@ -125,8 +125,8 @@ def _sharded_step(device, symmetric):
 def test_a_sharded_models_communication_overlaps_its_computation(symmetric):
     for collectives in run_on("cuda", _sharded_step, 2, symmetric):
         gather, scatter = collectives["all_gather"], collectives["reduce_scatter"]
-        for name, each in collectives.items():
-            print(name, each.kernels, each.copies, each.device_us, each.exposed_us, each.overlap)
-        assert scatter.kernels and scatter.overlap > 0.3
-        assert gather.overlap > 0.3
+        shares = f"hidden: {gather.overlap:.0%} of all-gather, {scatter.overlap:.0%} of reduce-scatter"
+        print(shares)
         assert (gather.copies and not gather.kernels) if symmetric else gather.kernels
+        assert scatter.kernels
+        assert gather.overlap > 0.3 and scatter.overlap > 0.3, shares

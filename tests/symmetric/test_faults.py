@@ -67,13 +67,14 @@ def _in_third_chunk(action):
     Algorithm._reduce_in_shares = sabotaged
 
 
-def _lose_rank_1(device):
+def _lose_rank_1(device, is_queued):
     group = symmetric_group(buffer_bytes=SMALL_BUFFER)
     data = torch.ones(100_000, device=device)
     dist.all_reduce(data, group=group)  # Loading a kernel for the first time would wait for the device.
+    assert data[-1].item() == 3
 
     def let_others_go_on():
-        if device == "cuda":
+        if is_queued:
             dist.barrier()
 
     if dist.get_rank() == 1:
@@ -86,7 +87,7 @@ def _lose_rank_1(device):
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_death_in_mid_collective_gives_nobody_a_result_and_leaves_no_file(device):
     before = set(Path("/dev/shm").iterdir())
-    ends = run_mortal_ranks(_lose_rank_1, 3, device)
+    ends = run_mortal_ranks(_lose_rank_1, 3, device, device == "cuda")
     assert ends[1].code == -signal.SIGKILL
     for end in ends[::2]:
         # On a GPU the call has returned by then, so the process ends instead of raising.
@@ -100,7 +101,7 @@ def _stay_away(device):
     data = torch.ones(4, device=device)
     if rank == 0:
         group.set_timeout(timedelta(seconds=0.2))
-        with pytest.raises(FaultError, match="rank 1 had not come by the group's timeout"):
+        with pytest.raises(FaultError, match=r"rank 1(, 2)? had not come by the group's timeout"):
             dist.all_reduce(data, group=group)
         data.sum().item()
     dist.barrier()

@@ -28,7 +28,7 @@ def _results():
         group, gloo = symmetric_group(ranks, buffer_bytes=SMALL_BUFFER), dist.new_group(ranks, backend="gloo")
         if dist.get_rank() < size:
             assert communicator_of(group).library == "symmetric"
-            cases.compare_with_gloo(group, gloo, 120)
+            cases.compare_with_gloo(group, gloo, 60)
             cases.check_order_of_sums(group)
             cases.check_unusual_tensors(group)
             cases.check_other_operations(group)

@@ -68,8 +68,6 @@ def _finish(work: Work, async_op: bool) -> Work | None:
     if async_op:
         return work
     work.wait()
-    # The stream now keeps the order. The work lives until the device is done, and must not hold the buffer.
-    work.outputs = ()
     return None
 
 
