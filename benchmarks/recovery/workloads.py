@@ -25,7 +25,7 @@ from closeranks.demo.model import CONTEXT, GPT
 parser = argparse.ArgumentParser()
 parser.add_argument("contender")
 parser.add_argument("folder", type=Path)
-parser.add_argument("--batch", type=int, default=2)
+parser.add_argument("--batch", type=int, default=1)
 parser.add_argument("--beside-stock", action="store_true")
 parser.add_argument("--realistic", action="store_true")
 args = parser.parse_args()

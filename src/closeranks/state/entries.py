@@ -8,6 +8,7 @@
 Bulk is restored first, and small over it.
 """
 
+import ctypes
 from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
@@ -35,14 +36,16 @@ class Mark(NamedTuple):
 
     counters: Any = None
     sample: Tensor | None = None
+    """From a device, where it stays until it is compared. That of the CPU is among the counters."""
 
     @classmethod
     def of(cls, tensors: Sequence[Tensor], *others: Any) -> "Mark":
         versions = [0 if tensor.is_inference() else tensor._version for tensor in tensors]
         picked = [local_of(tensor) for tensor in tensors[:: len(tensors) // _SAMPLED_TENSORS + 1]]
-        pieces = [memory_of(t.detach())[-_SAMPLED_BYTES:] for t in picked if t.is_contiguous()]
-        pieces = [piece for piece in pieces if piece.device == pieces[0].device]
-        return cls((versions, others), torch.cat(pieces) if pieces else None)
+        picked = [t for t in picked if t.is_contiguous() and t.untyped_storage().nbytes() >= t.nbytes > 0]
+        on_cpu = [ctypes.string_at(t.data_ptr(), min(t.nbytes, _SAMPLED_BYTES)) for t in picked if t.is_cpu]
+        pieces = [memory_of(t.detach())[:_SAMPLED_BYTES] for t in picked if not t.is_cpu]
+        return cls((versions, on_cpu, others), torch.cat(pieces) if pieces else None)
 
     def matches(self, other: "Mark") -> bool:
         if self.sample is None or other.sample is None:
