@@ -10,15 +10,16 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import torch
 from torch import Tensor
 
 from closeranks.state import snapshots_memory
-from closeranks.state.codec import Outline
+from closeranks.state.codec import Outline, flatten
 from closeranks.state.protected import ProtectedState, Small
+from closeranks.state.snapshots_contents import steady_contents
 from closeranks.state.snapshots_memory import Shelf
 
 FORMAT_VERSION = 1
@@ -54,8 +55,8 @@ class _Pending(NamedTuple):
     slot: int
     step: int
     size: Future[int]
-    tensors: Sequence[Tensor]
-    """Held, so that a device does not use their memory again while it copies them."""
+    held: list[Any]
+    """The tensors, so that a device does not use their memory again while it copies them."""
 
 
 class Snapshots:
@@ -69,6 +70,7 @@ class Snapshots:
         self._table = borrow("snapshots")
         self._shelves: dict[int, Shelf] = {}
         self._lock = threading.RLock()
+        self._is_sole_writer = False
         self._being_written: set[int] = set()
         self._pending: _Pending | None = None
         self._copier = ThreadPoolExecutor(1, "closeranks-snapshots")
@@ -90,7 +92,7 @@ class Snapshots:
     def _shelf(self, slot: int) -> Shelf:
         with self._lock:
             if slot not in self._shelves:
-                self._shelves[slot] = Shelf(self._borrow(f"snapshot-{slot}", exclusive=True))
+                self._shelves[slot] = Shelf(self._borrow(f"snapshot-{slot}"))
             return self._shelves[slot]
 
     def steps(self) -> tuple[int, ...]:
@@ -117,8 +119,15 @@ class Snapshots:
             if found := self._whole().get(step):
                 self._set(found[0], found[1]._replace(is_pinned=False))
 
+    def _outlast_predecessor(self) -> None:
+        """Its device may still be writing, though never to a whole generation. So a restore need not wait."""
+        if not self._is_sole_writer:
+            os.close(self._borrow("snapshots", exclusive=True))
+            self._is_sole_writer = True
+
     def _claim(self, step: int) -> int:
         with self._lock:
+            self._outlast_predecessor()
             self.discard(step)
             whole = self._whole()
             kept = {slot for s, (slot, entry) in whole.items() if entry.is_pinned or s == max(whole)}
@@ -161,24 +170,26 @@ class Snapshots:
         finally:
             self._release(slot, entry)
 
-    def begin(
-        self, step: int, small: Small, outline: Outline, tensors: Sequence[Tensor], device: torch.device
-    ) -> None:
+    def begin(self, step: int, small: Small, state: ProtectedState) -> None:
         """Copy in the background, after the device's work so far. `end` must follow."""
         assert self._pending is None
+        contents, device = steady_contents(state), state.device
         slot = self._claim(step)
         if device.type != "cpu":
             self._stream = self._stream or torch.Stream(device)
             self._stream.wait_stream(torch.accelerator.current_stream(device))
-        size = self._copier.submit(self._fill, self._shelf(slot), _Index(small, outline), tensors, device)
-        self._pending = _Pending(slot, step, size, tensors)
+        held = [contents]
+        size = self._copier.submit(self._fill, self._shelf(slot), small, held, device)
+        self._pending = _Pending(slot, step, size, held)
 
-    def _fill(self, shelf: Shelf, index: _Index, tensors: Sequence[Tensor], device: torch.device) -> int:
-        size = _write_index(shelf, index)
+    def _fill(self, shelf: Shelf, small: Small, held: list[Any], device: torch.device) -> int:
         if self._stream is not None:
             torch.accelerator.set_stream(self._stream)  # For this thread only, and with it the device.
-            shelf.lock(device)
-        snapshots_memory.copy(shelf.views(index.outline.layouts), tensors, non_blocking=True)
+        outline, tensors = flatten(held[0])
+        held.append(tensors)
+        size = _write_index(shelf, _Index(small, outline))
+        shelf.lock(device)
+        snapshots_memory.copy(shelf.views(outline.layouts), tensors, non_blocking=True)
         return size
 
     def wait(self) -> None:
@@ -199,6 +210,7 @@ class Snapshots:
                 entry = _Entry(pending.step, pending.size.result())
         finally:
             self._pending = None
+            pending.held.clear()
             self._release(pending.slot, entry)
 
     def restore(self, step: int, state: ProtectedState) -> Small:
@@ -229,6 +241,7 @@ class Snapshots:
     def free(self) -> None:
         """Discard every generation, and give its memory back."""
         with self._lock:
+            self._outlast_predecessor()
             self.discard_after(-1)
             for slot in self._shelves.keys() - self._being_written:
                 self._shelves[slot].empty()

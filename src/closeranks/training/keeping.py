@@ -5,8 +5,8 @@ A job whose state has no replica, or whose loop has one of the `Habits`, takes o
 this costs next to nothing: it covers the first time that a loop shows a habit, and the loss of every worker
 at once.
 
-The snapshot of a step's start is copied while that step runs, and is whole before this rank votes. So once the
-vote has passed it is whole on every rank, and the next may overwrite the one before it.
+The snapshot of a step's start is copied while that step runs, and is whole before this rank votes. So once
+the vote has passed it is whole on every rank, and the next may overwrite the one before it.
 """
 
 import os
@@ -17,7 +17,6 @@ from contextlib import contextmanager
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from closeranks._compat.default_group import default_group
 from closeranks._compat.dtensors import local_of
@@ -38,7 +37,6 @@ BACKGROUND_BYTES = 1 << 20
 """Less is copied sooner than a thread wakes."""
 _PRECAUTION_SHARE = 0.002
 """Of the job's time."""
-_VOLATILE_BYTES = 1 << 18
 _CURE = "Use more hosts, or pass snapshot_every=0 and checkpoint_dir= to job.steps, to recover from disk."
 
 
@@ -54,7 +52,7 @@ class Keeper:
         """A step that gets a snapshot whatever `every` says, and does not begin until that is whole."""
         self._unconfirmed: int | None = None
         """The step of a snapshot from the background, which may have been spoiled on another rank."""
-        self._buffer_owners = [m for e in state.modules for m in e.value.modules() if m._buffers]
+        self._is_large = False
 
     def wishes(self) -> Wish:
         """What to ask of all ranks in a vote."""
@@ -82,39 +80,40 @@ class Keeper:
         self._unconfirmed = None
         if not self._is_due(step, agreed) or step in self.snapshots.steps():
             return
+        with self._needing_memory():
+            if self._every is None and not agreed & LASTING:
+                self._take_precaution(step, small)
+            else:
+                self._take(step, small, must_wait=bool(agreed & Wish.CHANGES_EARLY) or step == self._owed)
+
+    def _take(self, step: int, small: Small, *, must_wait: bool) -> None:
+        if not self._is_large:
+            outline, tensors = self._state.bulk()
+            self._is_large = sum(tensor.nbytes for tensor in tensors) >= BACKGROUND_BYTES
+            if not self._is_large:
+                self.snapshots.take(step, small, outline, tensors)
+                return
+        self.snapshots.begin(step, small, self._state)
+        if must_wait:
+            self.snapshots.end(is_whole=True)
+        else:
+            self._unconfirmed = step
+
+    def _take_precaution(self, step: int, small: Small) -> None:
         started = time.monotonic()
         outline, tensors = self._state.bulk()
-        size = sum(tensor.nbytes for tensor in tensors)
-        is_precaution = self._every is None and not agreed & LASTING
-        if is_precaution and size > PRECAUTION_BYTES:
+        if sum(tensor.nbytes for tensor in tensors) > PRECAUTION_BYTES:
             self.snapshots.free()  # An old one would take the job further back than the risk is worth.
             self._precaution_due = float("inf")
             return
-        with self._needing_memory():
-            if is_precaution or size < BACKGROUND_BYTES:
-                self.snapshots.take(step, small, outline, tensors)
-            else:
-                self.snapshots.begin(step, small, outline, self._steady(tensors), self._state.device)
-                if agreed & Wish.CHANGES_EARLY or step == self._owed:
-                    self.snapshots.end(is_whole=True)
-                else:
-                    self._unconfirmed = step
-        if is_precaution:
-            now = time.monotonic()
-            self._precaution_due = now + (now - started) / _PRECAUTION_SHARE
+        self.snapshots.take(step, small, outline, tensors)
+        now = time.monotonic()
+        self._precaution_due = now + (now - started) / _PRECAUTION_SHARE
 
     def _is_due(self, step: int, agreed: Wish) -> bool:
         if self._every is None:
             return bool(agreed & (LASTING | Wish.SNAPSHOT))
         return self._every > 0 and (step % self._every == 0 or step == self._owed)
-
-    def _steady(self, tensors: list[Tensor]) -> list[Tensor]:
-        """A forward may change small buffers, and even move their memory, so those are copied at once."""
-        buffers = [b for owner in self._buffer_owners for b in owner._buffers.values() if b is not None]
-        volatile = {b.data_ptr() for b in buffers if type(b) is Tensor and b.layout is torch.strided}
-        if not volatile:
-            return tensors
-        return [t.clone() if t.data_ptr() in volatile and t.nbytes <= _VOLATILE_BYTES else t for t in tensors]
 
     def before_pause(self) -> None:
         """Evaluation often swaps other weights in and out through `.data`, which leaves no trace."""
