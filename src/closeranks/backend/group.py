@@ -3,19 +3,20 @@
 from collections.abc import Sequence
 from datetime import timedelta
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from closeranks._compat.c10d import declare_device
 from closeranks._compat.callers import batch_length
 from closeranks._compat.compiler import never_compiled
+from closeranks._compat.dispatcher import attach_backend
 from closeranks.backend.arguments import check, general
 from closeranks.backend.link import Link
 from closeranks.backend.operations import Kind, Operation
 from closeranks.backend.registration import NAME
+from closeranks.backend.roll_call import roll_call
 from closeranks.backend.work import Work
 
 
@@ -96,6 +97,9 @@ class _Calls:
     def barrier(self, opts: Any = None) -> Work:
         return self._issue(Kind.BARRIER, (), (), opts)
 
+    def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
+        roll_call(self.link, timeout, name_all=wait_all_ranks)
+
     def send(self, tensors: Any, peer: int, tag: int = 0) -> Work | None:
         return self._point_to_point(Operation(Kind.SEND, inputs=tensors, root=peer, tag=tag), batch_length())
 
@@ -140,7 +144,7 @@ class StableGroup(_Calls, dist.ProcessGroup):  # type: ignore[misc]
         self.link = link
         self._batch = []
         self._name = blueprint.name
-        declare_device(self, "cpu")
+        self._relay = attach_backend(self)
 
     def getBackendName(self) -> str:
         return NAME
@@ -167,9 +171,20 @@ class StableGroup(_Calls, dist.ProcessGroup):  # type: ignore[misc]
         return SimpleNamespace(
             name=lambda: NAME,
             supports_splitting=False,
+            supports_shrinking=False,
             supports_coalescing=False,
             supports_tensor_alloc=False,
         )
+
+    def split_group(self, *arguments: Any, **options: Any) -> NoReturn:
+        raise NotImplementedError(
+            "a closeranks group cannot be split or merged. Use torch.distributed.new_group or closeranks.Grid."
+        )
+
+    merge_remote_group = split_group
+
+    def _wait_for_pending_works(self) -> None:
+        self.link.network.settle(self.link)
 
     def _get_sequence_number_for_group(self) -> int:
         return 0
