@@ -9,6 +9,7 @@ from closeranks import recorder
 from closeranks.diagnosis.assemble import diagnose_job
 from closeranks.diagnosis.errors import InputError
 from closeranks.diagnosis.job import Job
+from closeranks.diagnosis.pace.addition import with_pace
 from closeranks.diagnosis.readers.collect import Evidence, Progress, collect, find_files
 from closeranks.diagnosis.readers.rings import read_recording
 from closeranks.diagnosis.readers.run_folder import History
@@ -79,6 +80,8 @@ def diagnose_paths(
         raise InputError(lead, *_capped(evidence.warnings))
     if history:
         _add_history(diagnosis, history)
+    if evidence.pace:
+        with_pace(diagnosis, evidence.pace)
     diagnosis.warnings = _capped(evidence.warnings) + diagnosis.warnings
     return diagnosis
 

@@ -4,6 +4,7 @@ from functools import cache
 from typing import TYPE_CHECKING
 
 from closeranks.diagnosis import wording
+from closeranks.diagnosis.pace import drawing
 from closeranks.diagnosis.ranges import format_ranks, name_ranks
 from closeranks.diagnosis.report import Diagnosis
 
@@ -29,5 +30,6 @@ def render_html(diagnosis: Diagnosis) -> str:
         roles=figures.roles(diagnosis),
         rank_map=figures.rank_map(diagnosis),
         graph=figures.wait_graph(diagnosis),
+        heat=drawing.grid(diagnosis.pace, rows=64),
         timeline=figures.timeline(diagnosis),
     )

@@ -1,6 +1,7 @@
 """A diagnosis for the terminal."""
 
 from closeranks.diagnosis import wording
+from closeranks.diagnosis.pace import drawing
 from closeranks.diagnosis.ranges import format_ranks, name_ranks
 from closeranks.diagnosis.report import Diagnosis, Operation, RankDetail
 from closeranks.diagnosis.stacks import script_frames
@@ -35,6 +36,7 @@ def render_text(diagnosis: Diagnosis, *, short: bool = False) -> str:
         _waits(diagnosis),
         *(_last_operations(detail) + _stack(detail) for detail in culprits),
         _recoveries(diagnosis),
+        drawing.text(diagnosis.pace),
         [f"Warning: {warning}" for warning in diagnosis.warnings],
     ]
     return "\n\n".join("\n".join(map(safe_text, lines)) for lines in sections if lines)

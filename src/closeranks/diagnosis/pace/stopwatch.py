@@ -115,7 +115,7 @@ def _is_bucket(record: Record) -> bool:
 def _waits_on_host(records: list[Record]) -> tuple[int, int]:
     """Nanoseconds in collectives and in transfers.
 
-    A rank that issues an operation is at work, so a wait starts no earlier than the last issue before its end.
+    A rank that issues an operation is at work, so a wait starts at the last issue before its end.
     """
     issues = [record.issued_ns for record in records]
     last_buckets = {(r.group, r.site): r.issued_ns for r in records if _is_bucket(r)}

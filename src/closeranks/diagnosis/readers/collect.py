@@ -9,6 +9,7 @@ from typing import Any
 
 from closeranks.diagnosis.errors import InputError
 from closeranks.diagnosis.model import Trace
+from closeranks.diagnosis.pace.report import Pace
 from closeranks.diagnosis.readers import items, limits
 from closeranks.diagnosis.readers.logs import LogFacts
 from closeranks.diagnosis.readers.naming import assign_ranks, pattern_of
@@ -29,6 +30,7 @@ class Evidence:
     world_size: int = 0
     """A lower bound."""
     history: History | None = None
+    pace: Pace | None = None
     logs: list[LogFacts] = field(default_factory=list)
     """Read only when there is no trace."""
     warnings: list[str] = field(default_factory=list)
@@ -143,6 +145,10 @@ def _take_run(loaded: list[items.AnyItem], evidence: Evidence) -> None:
         raise InputError(f"There are two runs or more here: {folders[0]} and {folders[1]}. Pass one of them.")
     if runs:
         evidence.world_size = runs[0].world_size
+    paces = [item for item in loaded if isinstance(item, items.PaceItem) and item.pace.steps]
+    evidence.pace = next(
+        (item.pace for item in paces if str(PurePosixPath(item.name).parent) in folders), None
+    )
     if journals:
         evidence.history = history_of(journals[0].events)
         if evidence.history.jobs > 1:

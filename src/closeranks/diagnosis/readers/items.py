@@ -9,10 +9,11 @@ from msgspec import Struct
 from closeranks import recorder
 from closeranks.diagnosis.errors import UnusableError
 from closeranks.diagnosis.model import Trace
+from closeranks.diagnosis.pace.report import Pace
 from closeranks.diagnosis.readers.decode import as_utf8, decode, looks_like_dump
 from closeranks.diagnosis.readers.logs import LogFacts, read_log
 from closeranks.diagnosis.readers.rings import read_recording
-from closeranks.diagnosis.readers.run_folder import Event, read_events, read_world_size
+from closeranks.diagnosis.readers.run_folder import Event, read_events, read_pace, read_world_size
 from closeranks.diagnosis.readers.torch_dump import is_dump, read_dump
 from closeranks.diagnosis.readers.unpack import READ_ERRORS, Leaf, PastLimitError, leaves
 from closeranks.recorder.files import FILE_MAGIC
@@ -41,6 +42,10 @@ class EventsItem(Item):
     events: list[Event]
 
 
+class PaceItem(Item):
+    pace: Pace
+
+
 class LogItem(Item):
     facts: LogFacts
 
@@ -57,7 +62,7 @@ class Other(Item):
     why: str
 
 
-AnyItem = DumpItem | RingItem | RunItem | EventsItem | LogItem | Refused | Other
+AnyItem = DumpItem | RingItem | RunItem | EventsItem | PaceItem | LogItem | Refused | Other
 
 
 def printable(name: str) -> str:
@@ -101,6 +106,10 @@ def _read(leaf: Leaf, name: str, logs: bool) -> AnyItem:
         return EventsItem(name, read_events(as_utf8(leaf.read())))
     if base.startswith("run.json") and _OUR_JSON.search(as_utf8(leaf.head)):
         return RunItem(name, read_world_size(as_utf8(leaf.read())))
+    if base.startswith("pace.json") and _OUR_JSON.search(as_utf8(leaf.head)):
+        return PaceItem(name, read_pace(as_utf8(leaf.read())))
+    if base.startswith(("status.json", "http.json")) and _OUR_JSON.search(as_utf8(leaf.head)):
+        return Other(name, "it says nothing of a cause")
     if looks_like_dump(leaf.head):
         data = decode(leaf.read())
         if is_dump(data):

@@ -1,4 +1,4 @@
-"""Reads what the launcher writes in a run folder: `run.json` and `events.jsonl`."""
+"""Reads what the launcher writes in a run folder: `run.json`, `events.jsonl` and `pace.json`."""
 
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from closeranks.diagnosis.errors import UnusableError
+from closeranks.diagnosis.pace.report import Pace
 from closeranks.diagnosis.report import Fault, Recovery
 from closeranks.recorder.records import MAX_RANKS, Rank
 
@@ -50,6 +51,11 @@ def read_world_size(data: bytes) -> int:
     run = msgspec.json.decode(data, type=_Run)
     _check_format(run.format)
     return run.world_size
+
+
+def read_pace(data: bytes) -> Pace:
+    _check_format(msgspec.json.decode(data, type=_Run).format)
+    return msgspec.json.decode(data, type=Pace)
 
 
 def read_events(data: bytes) -> list[Event]:

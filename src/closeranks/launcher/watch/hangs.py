@@ -1,4 +1,4 @@
-"""When a job that has stopped moving is reported, and when something is done about it. No I/O and no clock."""
+"""When a job that stands still is reported, and when something is done about it. No I/O and no clock."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -136,8 +136,8 @@ class Overseer:
         if self.probation.fails(holder.pulse.pid, straggler):
             self._journal.event("slow_seat", rank=rank, factor=straggler.factor)
             self._journal.say(
-                f"the new rank {rank} is slow too ({straggler.factor:.2f} times), so the cause is that seat's "
-                "work or data, not its worker. It will not be evicted again."
+                f"the new rank {rank} is slow too ({straggler.factor:.2f} times), so the cause is the "
+                "seat's work or data, not its worker. It will not be evicted again."
             )
             return
         try:

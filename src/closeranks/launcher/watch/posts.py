@@ -1,4 +1,4 @@
-"""What each host's lookout and the overseer tell each other. A post may be lost, and none is answered twice."""
+"""What each host's lookout and the overseer tell each other. A post may be lost."""
 
 from enum import StrEnum
 
