@@ -1,0 +1,106 @@
+"""Which generations a seat keeps."""
+
+import os
+
+import pytest
+import torch
+from torch import nn
+
+from closeranks.state import snapshots_memory
+from closeranks.state.protected import ProtectedState
+from closeranks.state.snapshots import Snapshots
+
+CPU = torch.device("cpu")
+
+
+class Agent:
+    def __init__(self):
+        self.files = {}
+
+    def borrow(self, name, exclusive=False):
+        if name not in self.files:
+            self.files[name] = os.memfd_create(name)
+        return os.dup(self.files[name])
+
+    def generations_held(self):
+        return sum(os.fstat(file).st_size > 0 for name, file in self.files.items() if name != "snapshots")
+
+
+class Rank:
+    def __init__(self, agent, device=CPU):
+        self.model = nn.Sequential(nn.Conv2d(30, 40, 3), nn.BatchNorm2d(40))
+        self.model.to(device, memory_format=torch.channels_last)
+        self.model.register_buffer("nothing", torch.empty(0, 3, device=device))
+        self.state = ProtectedState({"model": self.model}, None, [], device=device, world_size=1)
+        self.snapshots = Snapshots(agent.borrow)
+
+    def take(self, *steps, is_whole=True):
+        for step in steps:
+            nn.init.constant_(self.model[0].weight, step)
+            self.snapshots.begin(step, self.state.small(), self.state)
+            assert step not in self.snapshots.steps()
+            self.snapshots.end(is_whole=is_whole)
+
+    def restored(self, step):
+        self.snapshots.restore(step, self.state)
+        return self.model[0].weight.unique().tolist()
+
+
+def test_a_generation_that_is_not_whole_costs_only_the_oldest():
+    agent = Agent()
+    rank = Rank(agent)
+    rank.take(1, 2, 3)
+    assert rank.snapshots.steps() == (2, 3)
+    rank.take(4, 5, is_whole=False)
+    newcomer = Rank(agent)
+    assert newcomer.snapshots.steps() == (3,)
+    assert newcomer.restored(3) == [3]
+    assert agent.generations_held() == 2
+
+
+def test_pins_outlive_the_worker_and_their_memory_is_given_back():
+    agent = Agent()
+    rank = Rank(agent)
+    for step in (1, 2):
+        rank.take(step)
+        rank.snapshots.pin(step)
+    newcomer = Rank(agent)
+    newcomer.take(3, 4, 5)
+    assert (newcomer.snapshots.steps(), newcomer.snapshots.pinned()) == ((1, 2, 4, 5), (1, 2))
+    assert newcomer.restored(1) == [1] and newcomer.snapshots.pin(3) is None
+    for step in (1, 2):
+        newcomer.snapshots.unpin(step)
+    newcomer.take(6, 7)
+    assert newcomer.snapshots.steps() == (6, 7) and agent.generations_held() == 2
+
+
+def test_a_generation_moves_as_bytes_and_is_whole_only_once_all_have_come():
+    source, target = Rank(Agent()), Rank(Agent())
+    source.take(7)
+    generation = source.snapshots.pin(7)
+    with pytest.raises(ConnectionError), target.snapshots.install(7, generation.size):
+        raise ConnectionError
+    assert target.snapshots.steps() == ()
+    with target.snapshots.install(7, generation.size) as room:
+        room[:] = os.pread(generation.descriptor, generation.size, 0)
+    assert target.restored(7) == [7]
+
+
+def test_a_snapshot_that_would_exhaust_the_host_is_refused(monkeypatch):
+    rank = Rank(Agent())
+    rank.take(1)
+    rank.model.register_buffer("grown", torch.zeros(250_000))
+    monkeypatch.setattr(snapshots_memory, "available_memory", lambda: 500_000)
+    with pytest.raises(MemoryError, match=r"MB more host memory, and 500\.0 kB is available"):
+        rank.take(2)
+    assert rank.snapshots.steps() == (1,)
+
+
+@pytest.mark.gpu
+def test_a_copy_from_a_device_waits_for_the_update_before_it():
+    rank = Rank(Agent(), torch.device("cuda", 0))
+    for step in (1, 2, 3):
+        torch.cuda._sleep(50_000_000)
+        rank.take(step)
+    assert all(shelf._memory.is_pinned() for shelf in rank.snapshots._shelves.values())
+    assert [rank.restored(2), rank.restored(3)] == [[2], [3]]
