@@ -6,10 +6,12 @@ from typing import Any
 from torch import Tensor
 from torch.distributed import ReduceOp
 
+from closeranks._compat.c10d import reduction_name
 from closeranks.backend.communicator import Blueprint
 from closeranks.backend.operations import Kind, Operation
 
 _REDUCING = frozenset({Kind.ALL_REDUCE, Kind.REDUCE, Kind.REDUCE_SCATTER, Kind.REDUCE_SCATTER_SINGLE})
+_BITWISE = frozenset({"band", "bor", "bxor"})
 _ROOTED = frozenset({Kind.BROADCAST, Kind.REDUCE, Kind.GATHER, Kind.SCATTER})
 
 
@@ -36,6 +38,11 @@ def check(op: Operation, blueprint: Blueprint) -> None:
             f"{op.kind} got a tensor on {(op.inputs or op.outputs)[0].device}, but this rank's groups are on "
             "the CPU. Each rank needs a device of its own, or `closeranks run --share-gpu`."
         )
+    # A library reports these mistakes as it does a lost peer, and the step would then be repeated in vain.
+    if op.reduction is not None and reduction_name(op.reduction) in _BITWISE:
+        _integers(op)
+    if op.is_p2p and op.on_cpu:
+        _message(op, rank)
     if op.inputs is op.outputs or op.is_p2p:
         return
     if len({tensor.dtype for tensor in (*op.inputs, *op.outputs)}) > 1 and not op.kind.endswith("single"):
@@ -59,6 +66,19 @@ def check(op: Operation, blueprint: Blueprint) -> None:
         case Kind.ALL_TO_ALL_SINGLE:
             _splits(op.inputs[0], op.input_splits, size)
             _splits(op.outputs[0], op.output_splits, size)
+
+
+def _integers(op: Operation) -> None:
+    for tensor in op.inputs:
+        if tensor.is_floating_point() or tensor.is_complex():
+            raise ValueError(f"{op.kind}: a bitwise reduction needs integers, not {tensor.dtype}")
+
+
+def _message(op: Operation, rank: int) -> None:
+    if op.root == rank:
+        raise ValueError(f"{op.kind}: a rank cannot send a CPU tensor to itself. Copy it instead.")
+    if op.tag < 0:
+        raise ValueError(f"{op.kind}: a tag must not be negative, and this one is {op.tag}")
 
 
 def _one_for_each(op: Operation, tensors: Sequence[Tensor], size: int, rank: int, own: Tensor | None) -> None:

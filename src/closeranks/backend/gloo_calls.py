@@ -60,8 +60,7 @@ class GlooCalls:
     _reduce = _all_reduce
 
     def _reduce_one(self, op: Operation, tensor: Tensor, timeout: timedelta) -> Call:
-        source = tensor.detach()
-        private = [source.clone() if source.is_sparse else prescaled(source, op.reduction)]
+        private = [prescaled(tensor.detach(), op.reduction)]
         reduction = dist.ReduceOp.SUM if is_scaled_sum(op.reduction) else op.reduction
         options = options_for(op.kind, timeout, root=op.root, reduction=reduction)
         handle = (self._gloo.allreduce if op.root is None else self._gloo.reduce)(private, options)
@@ -99,6 +98,8 @@ class GlooCalls:
     def _scatter_reduced(
         self, op: Operation, inputs: Sequence[Tensor], output: Tensor, timeout: timedelta
     ) -> Call:
+        if op.reduction == dist.ReduceOp.PREMUL_SUM:
+            inputs = [prescaled(tensor.detach(), op.reduction) for tensor in inputs]
         received = [output.nbytes] * self._size
         sent = [tensor.nbytes for tensor in inputs] if len(inputs) > 1 else received
         handle, rows = self._exchange(packed(inputs), sent, received, timeout)

@@ -178,7 +178,7 @@ class StableGroup(_Calls, dist.ProcessGroup):  # type: ignore[misc]
 
     def split_group(self, *arguments: Any, **options: Any) -> NoReturn:
         raise NotImplementedError(
-            "a closeranks group cannot be split or merged. Use torch.distributed.new_group or closeranks.Grid."
+            "a closeranks group cannot be split or merged. Use dist.new_group or closeranks.Grid."
         )
 
     merge_remote_group = split_group

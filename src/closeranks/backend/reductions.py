@@ -27,8 +27,8 @@ def is_scaled_sum(reduction: Any) -> bool:
 
 
 def prescaled(tensor: Tensor, reduction: Any) -> Tensor:
-    """A contiguous copy of this rank's share, ready to be summed."""
-    copy = tensor.clone(memory_format=torch.contiguous_format)
+    """A contiguous copy of this rank's share, ready to be summed. Each rank has a factor of its own."""
+    copy = tensor.clone() if tensor.is_sparse else tensor.clone(memory_format=torch.contiguous_format)
     return copy.mul_(premul_factor(reduction)) if reduction == ReduceOp.PREMUL_SUM else copy
 
 
@@ -39,11 +39,9 @@ def finish(total: Tensor, reduction: Any, size: int) -> Tensor:
 
 
 def reduce_rows(rows: Tensor, reduction: Any) -> Tensor:
-    """Combine one row from each rank, in rank order, and half types in fp32. `rows` is overwritten."""
+    """Combine one prescaled row from each rank, in rank order, and half types in fp32. Overwrites `rows`."""
     combine = _COMBINE[reduction_name(reduction)]
     total = rows[0].float() if rows.dtype in (torch.float16, torch.bfloat16) else rows[0]
     for row in rows[1:]:
         combine(total, row, out=total)
-    if reduction == ReduceOp.PREMUL_SUM:
-        total.mul_(premul_factor(reduction))
     return finish(total, reduction, len(rows))
