@@ -1,4 +1,4 @@
-"""Whether this host's seats are still its own. The agent writes when its lease ends, and workers read that."""
+"""Whether this host's seats are still its own. The agent writes when its lease ends, for workers to read."""
 
 import os
 import struct

@@ -66,7 +66,7 @@ def _count_devices() -> int:
 def check_one_host(node_rank: int | None) -> None:
     if node_rank:
         raise LaunchError(
-            f"--node-rank {node_rank} with --nnodes 1: a spare host needs a job on two hosts or more, since a "
+            f"--node-rank {node_rank} with --nnodes 1: a spare host needs a job on two hosts or more, as a "
             "lost host's state comes from another"
         )
 

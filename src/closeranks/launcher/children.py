@@ -80,7 +80,7 @@ class Children:
         return self._adopt(replies[0][0].pid, on_exit)
 
     def wait_until_quick(self) -> None:
-        """Block until the fork server has loaded torch, so that no later start holds the agent up for long."""
+        """Block until the fork server has loaded torch, so that no later start holds the agent up."""
         if self._forks is not None:
             with suppress(EOFError, OSError):
                 self._forks.send(fork_server.Request("", [], {}))

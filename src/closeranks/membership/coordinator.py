@@ -238,6 +238,8 @@ class Coordinator:
 
     def _on_leave(self, host: str, leave: Leave, now: float) -> list[Order]:
         seating = self.seating
+        if host in seating.anchors():  # Its workers have ended, and every older term with them.
+            seating.settle()
         keeps_failing = leave.cause is Cause.HOST_LOST and seating.strike(host, HOST_LOSS, now)
         if leave.parting is Parting.GONE:
             seating.contacts.pop(host, None)

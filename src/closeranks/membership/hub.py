@@ -44,6 +44,7 @@ class Hub:
         self._clock, self._ticked_at = 0.0, now
         self._members = {host: _Member(next(self._sessions), 0.0) for host in coordinator.seating.node_of}
         self._all_heard_at = _NEVER
+        self._resigning: str | None = None
         self._alone_since: float | None = None
         self._complaints: dict[str, dict[str, float]] = {}
 
@@ -54,6 +55,8 @@ class Hub:
             return self._on_beat(host, member, packet, now)
         if member is None or member.session != packet.session or not member.stream.accept(packet.number):
             return []
+        if isinstance(packet.message, Leave) and host == self._resigning:
+            self._resigning = None
         return self._dispatch(self.coordinator.handle(host, packet.message, self._clock))
 
     def _on_beat(self, host: str, member: _Member, beat: Beat, now: float) -> Outgoing:
@@ -103,13 +106,16 @@ class Hub:
         for host in silent:
             del members[host]
             self._complaints.pop(host, None)
+        self._resigning = None if self._resigning in silent else self._resigning
         return coordinator.lose(silent, clock) if silent else []
 
     def _is_alone(self) -> bool:
         """Whether it is the coordinator that is cut off, while the job may well be running."""
-        anchors = [self._members.get(host) for host in self.coordinator.seating.anchors()]
-        recent = self._clock - self._timeout / 2
-        return not any(member and member.heard > recent and member.heard_at > _NEVER for member in anchors)
+        return not any(map(self._is_heard, self.coordinator.seating.anchors()))
+
+    def _is_heard(self, *hosts: str) -> bool:
+        members, recent = map(self._members.get, hosts), self._clock - self._timeout / 2
+        return all(member and member.heard > recent and member.heard_at > _NEVER for member in members)
 
     def _judge_complaints(self) -> list[Order]:
         """Of hosts that reach the coordinator but not each other, the one with the most dead links goes."""
@@ -117,15 +123,18 @@ class Hub:
         is_ripe = False
         for host, complaints in self._complaints.items():
             for other, since in complaints.items():
-                if coordinator.holds(host) and coordinator.holds(other):
+                if coordinator.holds(host) and coordinator.holds(other) and self._is_heard(host, other):
                     links.add(frozenset((host, other)))
                     is_ripe = is_ripe or self._clock - since > self._timeout
-        if not is_ripe or coordinator.phase not in (Phase.SET_UP, Phase.TRAINING, Phase.RECOVERING):
+        if not is_ripe or self._resigning in coordinator.seating.node_of:
+            return []
+        if coordinator.phase not in (Phase.SET_UP, Phase.TRAINING, Phase.RECOVERING):
             return []
         degrees, newcomers = Counter(host for link in links for host in link), coordinator.seating.newcomers
         culprit = max(degrees, key=lambda h: (degrees[h], h in newcomers, h != coordinator.rules.home, h))
         others = sorted(host for link in links if culprit in link for host in link - {culprit})
         self._complaints.clear()
+        self._resigning = culprit
         leave = Leave(Parting.RETURNS, Cause.HOST_LOST, f"was cut off from {', '.join(others[:4])}")
         return [Order(culprit, Resign(leave))]
 

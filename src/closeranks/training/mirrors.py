@@ -1,6 +1,6 @@
 """Keeps a seat's memory on other hosts as well, so that the job survives the loss of a whole one.
 
-A rank's buddies have the same local rank on the next two hosts, and it is their ward. Its small record goes to
+A rank's buddies have the same local rank on the next two hosts, and it is their ward. Its record goes to
 both inside each vote, and a buddy stores it before voting, so a vote that passes proves it safe. Snapshots go
 to the first buddy in the background, in rounds: all ranks offer the same generation, and say in each vote
 whether theirs is still on its way. When none is, that generation is safe everywhere, and the newest is next.

@@ -43,7 +43,8 @@ class Adoption:
             for distance, ward in enumerate(around(node, nodes, -1))
             for rank in host.roster.ranks_of(ward)
         ]
-        await asyncio.gather(*wards, return_exceptions=True)
+        if all(result is True for result in await asyncio.gather(*wards, return_exceptions=True)):
+            agent.journal.event("mirrors_restored", host=agent.placement.host, term=term)
         agent.workers.mirrors_are_in.set()
 
     async def _find(self, rank: int, node: int) -> bool:

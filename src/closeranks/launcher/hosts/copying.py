@@ -67,7 +67,7 @@ class Lender:
     async def copy_seat(
         self, ask: Callable[[Want, type[Holdings]], Awaitable[Holdings]], rank: int, *, snapshots: bool
     ) -> bool:
-        """Put another agent's memory of a seat in place of ours, if it has any. Nothing changes on failure."""
+        """Put another agent's memory of a seat, if any, in place of ours. A failure changes nothing."""
         theirs = await ask(Want(rank, snapshots=snapshots), Holdings)
         if not theirs.set_up or theirs.address is None:
             return False

@@ -100,7 +100,7 @@ class Stored(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Elected(Election):
-    """The coordinator holds a key under a lease. It stores its ledger only while that key is still its own."""
+    """The coordinator holds a key under a lease. It stores its ledger only while that key is its own."""
 
     def __init__(self, config: Config, rendezvous: Rendezvous, candidate: Candidate) -> None:
         self._candidate = candidate

@@ -108,7 +108,7 @@ class Line:
             await asyncio.sleep(self._interval / 2)
 
     async def _connect(self, address: HostPort) -> None:
-        """Attempts overlap, since the kernel repeats a lost one only after a second. The first to work wins."""
+        """Attempts overlap, since the kernel repeats a lost one only after a second. The first one wins."""
         loop = asyncio.get_running_loop()
         with suppress(OSError):
             try:

@@ -1,6 +1,7 @@
 """One agent's part in a job on several hosts."""
 
 import asyncio
+import os
 import secrets
 import socket
 import sys
@@ -130,7 +131,7 @@ class Member:
 
     def _send(self, message: FromHost) -> None:
         if isinstance(message, Available):
-            self._journal.event("spare_host_ready", host=self._name)
+            self._journal.event("spare_host_ready", host=self._name, pid=os.getpid())
         self._line.send(message)
 
     def _post(self, host: str | None, body: bytes) -> None:
@@ -202,8 +203,11 @@ class Member:
             if ledger is None:
                 raise
             self._journal.say(f"{error}. The job goes on without its HTTP interface.")
+        if number is not None:
+            self._journal.event(
+                "coordinator_elected", host=self._name, pid=os.getpid(), term=hub.coordinator.term
+            )
         if ledger is not None:
-            self._journal.event("coordinator_elected", host=self._name, term=ledger.term)
             self._journal.say("this host's agent is the coordinator now.")
         await office.open(listener)
         return office
@@ -259,7 +263,7 @@ class Member:
                 return self.agent.on_order(await self._end_as_orphan(outlook))
 
     def _stalled_for(self) -> float:
-        """Since when the workers here have waited for the same operations, as far as calls to this show."""
+        """Since when the workers here have waited for the same operations, as far as calls show."""
         tails, now = (
             [self.agent.workers.tail(process, 16) for process in self.agent.workers.seated()],
             time.monotonic(),

@@ -28,7 +28,7 @@ def node_count(value: str | None, *, standalone: bool, environ: Mapping[str, str
         raise LaunchError(f"--nnodes must be a number from 1 to {_MAX_NODES}, not {value!r}")
     if colon and int(most) != int(least):
         raise LaunchError(
-            f"--nnodes {value}: a job keeps its size. Pass --nnodes {least}; any further host becomes a spare."
+            f"--nnodes {value}: a job keeps its size. Pass --nnodes {least}; further hosts become spares."
         )
     if standalone and int(least) > 1:
         raise LaunchError(f"--standalone means one host, but --nnodes is {least}")

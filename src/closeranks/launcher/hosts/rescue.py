@@ -63,7 +63,7 @@ async def rescue(agent: "Agent", neighbours: Neighbours, coordinator: str) -> st
 
 
 async def _stop_workers(agent: "Agent") -> dict[int, Standing]:
-    """This host decides alone whether a step in doubt commits. Either way its state is that of a whole step."""
+    """This host decides alone whether a step in doubt commits. Either way it holds a whole step."""
     host, seats = agent.host, agent.host.roster.seats
     term = host.term + 1
     fault = Fault(cause=Cause.COORDINATOR_LOST, detail="the coordinator is lost")
