@@ -13,6 +13,7 @@ from datetime import timedelta
 from typing import Any, NamedTuple
 
 import pytest
+import torch
 import torch.distributed as dist
 
 from tests.ranks import run_ranks
@@ -61,6 +62,7 @@ def _child(result, function, device, args):
     try:
         ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
         sys.stderr = sys.__stderr__
+        torch.set_num_threads(1)  # Remakes the thread pool, for which the autograd threads would race.
         faulthandler.dump_traceback_later(80, exit=True)
         rank = int(os.environ["RANK"])
         if device == "cuda":
