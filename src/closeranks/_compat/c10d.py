@@ -3,7 +3,6 @@
 from datetime import timedelta
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as native
 from torch.distributed import distributed_c10d
@@ -51,11 +50,6 @@ def reduction_name(reduction: Any) -> str:
 
 def premul_factor(reduction: Any) -> Any:
     return reduction.__getstate__()[1]
-
-
-def declare_device(group: dist.ProcessGroup, device_type: str) -> None:
-    """Make `_device_types` list this type. Object collectives and `dcp.async_save` look for the CPU there."""
-    group._register_backend(torch.device(device_type), dist.ProcessGroup.BackendType.CUSTOM, None)
 
 
 def all_groups() -> list[dist.ProcessGroup]:

@@ -8,7 +8,8 @@ from torch import Tensor
 
 _known: dict[str, tuple[Any, Any]] = {}
 """Every mesh and placement that has been described here, so that a description can be read again."""
-_names: dict[tuple[Any, Any], str] = {}
+_names: dict[tuple[Any, Any], tuple[str, list[Any]]] = {}
+_meshes: dict[str, Any] = {}
 
 
 def is_dtensor(tensor: Tensor) -> bool:
@@ -30,18 +31,45 @@ def _mesh_name(mesh: Any) -> str:
     return f"{mesh.device_type} {mesh.mesh_dim_names} {mesh.mesh.tolist()}"
 
 
+def introduce(mesh: Any) -> str:
+    """Let saved state on this mesh be read, though no tensor here lies on it yet."""
+    _meshes[name := _mesh_name(mesh)] = mesh
+    return name
+
+
+def _spelled(placement: Any) -> list[Any] | None:
+    kind = type(placement).__name__
+    fields = {"Replicate": (), "Shard": ("dim",), "_StridedShard": ("dim", "split_factor")}
+    fields |= {"Partial": ("reduce_op",), "_NormPartial": ("norm_type",)}
+    return [kind, {field: getattr(placement, field) for field in fields[kind]}] if kind in fields else None
+
+
+def _placement(kind: str, fields: dict[str, Any]) -> Any:
+    from torch.distributed.tensor import Partial, Replicate, Shard
+    from torch.distributed.tensor._ops._math_ops import _NormPartial
+    from torch.distributed.tensor.placement_types import _StridedShard
+
+    kinds = (Replicate, Shard, _StridedShard, Partial, _NormPartial)
+    return {each.__name__: each for each in kinds}[kind](**fields)
+
+
 def describe(tensor: Any) -> list[Any]:
     key = (tensor.device_mesh, tuple(tensor.placements))
     if key not in _names:
-        _names[key] = f"{_mesh_name(key[0])}: {key[1]!r}"
-        _known[_names[key]] = key
-    return [_names[key], list(tensor.shape), list(tensor.stride())]
+        _names[key] = f"{introduce(key[0])}: {key[1]!r}", list(map(_spelled, key[1]))
+        _known[_names[key][0]] = key
+    name, placements = _names[key]
+    return [name, list(tensor.shape), list(tensor.stride()), placements]
 
 
 def rebuild(local: Tensor, description: list[Any]) -> Tensor:
     from torch.distributed.tensor import DTensor
 
-    name, shape, strides = description
+    name, shape, strides, spelled = description
+    mesh_name = name.partition("]: ")[0] + "]"
+    # An optimizer's state may be laid out unlike any weight, and a fresh optimizer has none.
+    if name not in _known and mesh_name in _meshes and None not in spelled:
+        _known[name] = _meshes[mesh_name], tuple(_placement(*each) for each in spelled)
     if name not in _known:
         raise ValueError(f"saved state has a DTensor on {name}, and no protected state here is laid out so")
     mesh, placements = _known[name]

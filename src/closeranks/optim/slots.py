@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
+from closeranks._compat.dtensors import introduce, local_of
 from closeranks.optim.placement import Placement, described, local
 
 HALVES = (torch.float16, torch.bfloat16)
@@ -63,7 +64,7 @@ class Slot:
         else:
             working.copy_(weights)
 
-    def exported(self, value: Any) -> Any:
+    def exported(self, key: str, value: Any) -> Any:
         """An entry of the state, as it appears in a state dict. It shares memory with the entry."""
         return value
 
@@ -118,6 +119,8 @@ class SlicedSlot(Slot):
     def __init__(self, parameter: Tensor, placement: Placement, mesh: DeviceMesh, dim: int) -> None:
         self.group = mesh.get_group(0)
         self.mesh = mesh
+        introduce(mesh)
+        self._exported: dict[str, tuple[Tensor, DTensor]] = {}
         self.dim = dim
         self.width = -(-parameter.shape[dim] // self.group.size())
         super().__init__(parameter, placement)
@@ -140,10 +143,17 @@ class SlicedSlot(Slot):
         # A copy, so that clipping does not leave the model's gradient scaled in one slice only.
         return self.slice_of(whole, self.group.rank()).clone(memory_format=torch.contiguous_format)
 
-    def exported(self, value: Any) -> Any:
+    def exported(self, key: str, value: Any) -> Any:
         assert self.working is not None
         if not isinstance(value, Tensor) or value.shape != self.working.shape:
             return value
+        # A snapshot asks on every step, and making a DTensor is slow.
+        source, whole = self._exported.get(key, (None, None))
+        if source is not value or whole is None or local_of(whole).data_ptr() != value.data_ptr():
+            self._exported[key] = value, (whole := self._as_part_of_whole(value))
+        return whole
+
+    def _as_part_of_whole(self, value: Tensor) -> DTensor:
         shape = self.parameter.shape
         placements = [Shard(self.dim), *getattr(self.parameter, "placements", ())]
         stride = torch.empty(shape, device="meta").stride()

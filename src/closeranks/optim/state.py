@@ -27,7 +27,7 @@ def pack(
                 entries[MASTER] = slot.working
             # An empty entry for what another rank owns, as torch's helpers look up every parameter.
             if entries or slot.working is None:
-                packed_state[index] = {key: slot.exported(value) for key, value in entries.items()}
+                packed_state[index] = {key: slot.exported(key, value) for key, value in entries.items()}
             index += 1
     return {"state": packed_state, "param_groups": packed_groups}
 
