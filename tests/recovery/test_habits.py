@@ -28,8 +28,10 @@ from tests.recovery.harness import fault, kill, launch, launch_to_failure
             "state['model'] changes before its step's commit",
             [kill(1, "backward", 0), kill(0, "backward", 6)],
         ),
+        ("frozen", "state['model'] changes before its step's commit", [kill(0, "backward", 6)]),
+        ("after_block", "state['average'] changes after `with step:`", [kill(1, "backward", 6)]),
     ],
-    ids=["gan", "meter", "plateau", "early"],
+    ids=["gan", "meter", "plateau", "early", "frozen", "after_block"],
 )
 def test_a_habit_turns_snapshots_on_and_says_so_once(habit, notice, faults, tmp_path):
     calm = launch(tmp_path / "calm", "habits.py", habit, ranks=2, spares=0)
@@ -39,7 +41,7 @@ def test_a_habit_turns_snapshots_on_and_says_so_once(habit, notice, faults, tmp_
     assert all(event["repeated_steps"] <= 2 for event in rough.events("recovered"))
 
 
-@pytest.mark.parametrize("habit", ["own_ddp", "late_group"])
+@pytest.mark.parametrize("habit", ["own_ddp", "late_group", "quiet"])
 def test_what_the_user_made_themselves_recovers(habit, tmp_path):
     faults = [kill(0, "start", 0), kill(1, "backward", 4), kill(0, "start", 8)]
     rough = launch(tmp_path / "rough", "habits.py", habit, "--no-snapshots", ranks=2, faults=faults)
@@ -55,6 +57,7 @@ def test_what_the_user_made_themselves_recovers(habit, tmp_path):
         ("uneven", [], "Every rank must run the same steps"),
         ("unrepeatable", [kill(1, "backward", 3)], "data= cannot be replayed"),
         ("plateau", [kill(1, "updated", 0)], "The state of rank 1 is lost"),
+        ("swapping", [kill(1, "evaluation", 5)], "The state of rank 1 is lost"),
         ("plain", [kill(1, "after_loop")], "The loop was already over"),
     ],
     ids=lambda value: value if isinstance(value, str) and " " not in value else "",
@@ -81,3 +84,12 @@ def test_max_restarts_bounds_the_replacements(tmp_path):
         tmp_path, "habits.py", "plain", ranks=2, faults=faults, flags=["--max-restarts=1"]
     )
     assert len(run.events("recovered")) == 1 and "--max-restarts" in run.output
+
+
+def test_code_that_seldom_follows_a_collective_is_run_again_or_said_to_be_skipped(tmp_path):
+    options = {"ranks": 2, "faults": [kill(1, "updated", 5)]}
+    calm = launch(tmp_path / "calm", "habits.py", "seldom", ranks=2, spares=0)
+    assert launch(tmp_path / "small", "habits.py", "seldom", **options).results() == calm.results()
+    assert (
+        "was skipped" in launch(tmp_path / "large", "habits.py", "seldom", "--no-snapshots", **options).output
+    )

@@ -22,7 +22,7 @@ _OPTIONS = {
     "scatter": native.ScatterOptions,
     "barrier": native.BarrierOptions,
 }
-_NAMES = {int(member): name.lower() for name, member in dist.ReduceOp.RedOpType.__members__.items()}
+_NAMES = {member.value: name.lower() for name, member in dist.ReduceOp.RedOpType.__members__.items()}
 
 
 def options_for(
@@ -55,3 +55,9 @@ def premul_factor(reduction: Any) -> Any:
 def all_groups() -> list[dist.ProcessGroup]:
     """Every group of torch's that this process belongs to."""
     return [group for group in distributed_c10d._world.pg_map if isinstance(group, dist.ProcessGroup)]
+
+
+def clone_of(store: Any) -> dist.Store:
+    """Another client of the same store. torch's stubs lack the method."""
+    clone: dist.Store = store.clone()
+    return clone

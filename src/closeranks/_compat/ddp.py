@@ -47,9 +47,13 @@ def reduced_parameters(ddp: DistributedDataParallel) -> list[Tensor]:
 
 def overwritten_buffers(ddp: Any) -> list[Tensor]:
     """This rank's buffers that the next forward replaces with those of the group's first rank."""
+    return broadcast_buffers(ddp) if ddp.process_group.rank() else []
+
+
+def broadcast_buffers(ddp: Any) -> list[Tensor]:
     syncs = getattr(ddp, "forward_sync_buffers", None)
     syncs = ddp.broadcast_buffers if syncs is None else syncs
-    if not syncs or ddp.process_group.rank() == 0:
+    if not syncs:
         return []
     return [buffer for name, buffer in ddp.module.named_buffers() if name not in ddp.parameters_to_ignore]
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from torch.distributed import PrefixStore, Store
 
-from closeranks._compat.c10d import reduction_name
+from closeranks._compat.c10d import clone_of, reduction_name
 from closeranks.backend import kinds
 from closeranks.backend.communicator import Blueprint, Communicator
 from closeranks.backend.errors import FaultError
@@ -35,7 +35,7 @@ class _Build:
     def meet_and_make(self) -> None:
         """Wait until all members are here. That wait can be called off, which the constructor's cannot."""
         blueprint = self.blueprint
-        store = blueprint.store.clone()  # A client that waits is blocked for all its threads.
+        store = clone_of(blueprint.store)  # A client that waits is blocked for all its threads.
         if store.add("arrived", 1) == blueprint.size:
             store.compare_set("met", "", "all")
         store.wait(["met"], blueprint.timeout)
@@ -65,7 +65,7 @@ class _Build:
 
     def _call_off(self) -> None:
         with suppress(RuntimeError):  # If the store is gone, so is the wait.
-            self.blueprint.store.clone().compare_set("met", "", "called off")
+            clone_of(self.blueprint.store).compare_set("met", "", "called off")
 
 
 class Link:

@@ -20,7 +20,7 @@ class Block(nn.Module):
         query, key, value = self.to_heads(x).unflatten(-1, (3, _HEADS, -1)).permute(2, 0, 3, 1, 4)
         attended = nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.from_heads(attended.transpose(1, 2).flatten(2))
-        return x + nn.functional.dropout(self.mlp(x), _DROPOUT, self.training)
+        return torch.add(x, nn.functional.dropout(self.mlp(x), _DROPOUT, self.training))
 
 
 class GPT(nn.Module):

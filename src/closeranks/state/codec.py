@@ -106,7 +106,11 @@ class _Flattener:
                 data = np.frombuffer(value.tobytes(), np.uint8).copy()
                 return ["array", self._tensor(torch.from_numpy(data)), value.dtype.str, shape]
             case defaultdict() if value.default_factory in _FACTORIES.values():
-                return ["defaultdict", self._items(value.items()), value.default_factory.__name__]
+                return [
+                    "defaultdict",
+                    self._items(value.items()),
+                    getattr(value.default_factory, "__name__", ""),
+                ]
             case deque():
                 return ["deque", self.walk(list(value)), value.maxlen]
             case torch.dtype() | torch.device() | complex() | Path():
@@ -118,7 +122,7 @@ class _Flattener:
             case tuple() if hasattr(value, "_fields"):
                 return ["namedtuple", self.walk(list(value)), name]
             case _ if dataclasses.is_dataclass(kind):
-                fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+                fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(kind)}
                 return ["dataclass", self.walk(fields), name]
         raise UnsavableError(f"a {kind.__name__}")
 

@@ -20,6 +20,7 @@ from closeranks._compat.dtensors import local_of
 from closeranks._compat.optimizers import holder_of_state, load_exactly, note_stepped
 from closeranks.state import codec
 from closeranks.state.layouts import dense, memory_of
+from closeranks.state.unlisted import UnlistedBuffers
 
 SMALL_BYTES = 1 << 20
 _SMALL_BUFFER_BYTES = 1 << 18
@@ -39,9 +40,10 @@ class Mark(NamedTuple):
     """From a device, where it stays until it is compared. That of the CPU is among the counters."""
 
     @classmethod
-    def of(cls, tensors: Sequence[Tensor], *others: Any) -> "Mark":
+    def of(cls, tensors: Sequence[Tensor], *others: Any, likeliest: Sequence[Tensor] = ()) -> "Mark":
         versions = [0 if tensor.is_inference() else tensor._version for tensor in tensors]
-        picked = [local_of(tensor) for tensor in tensors[:: len(tensors) // _SAMPLED_TENSORS + 1]]
+        pool = likeliest or tensors
+        picked = [local_of(tensor) for tensor in pool[:: len(pool) // _SAMPLED_TENSORS + 1]]
         picked = [t for t in picked if t.is_contiguous() and t.untyped_storage().nbytes() >= t.nbytes > 0]
         on_cpu = [ctypes.string_at(t.data_ptr(), min(t.nbytes, _SAMPLED_BYTES)) for t in picked if t.is_cpu]
         pieces = [memory_of(t.detach())[:_SAMPLED_BYTES] for t in picked if not t.is_cpu]
@@ -55,6 +57,8 @@ class Mark(NamedTuple):
 
 class Entry:
     """Anything with `state_dict` and `load_state_dict`."""
+
+    parameters: Sequence[Tensor] = ()
 
     def __init__(self, value: Any, *, replicated: bool, is_bulk: bool) -> None:
         self.value = value
@@ -93,9 +97,10 @@ def _is_small_part(value: Any) -> bool:
 
 class ModuleEntry(Entry):
     def __init__(self, module: nn.Module, replicas: Container[int], *, declared: bool | None) -> None:
-        """`replicas` holds the ids of the parameters that are the same on every rank."""
+        """`replicas` holds the ids of the parameters and buffers that are the same on every rank."""
         contents = module.state_dict(keep_vars=True)
         self.parameters = list(module.parameters())
+        self._trained = [parameter for parameter in self.parameters if parameter.requires_grad]
         large = {id(value) for value in contents.values() if not _is_small_part(value)}
         self._large_buffers = [
             (owner, name)
@@ -106,21 +111,27 @@ class ModuleEntry(Entry):
         self._parameter_keys = {key for key, value in contents.items() if not _is_small_part(value)}
         # A state dict hook may hand out a parameter as a plain tensor.
         self._parameter_keys |= {name for name, _ in module.named_parameters(remove_duplicate=False)}
-        is_proved = all(id(parameter) in replicas for parameter in self.parameters)
-        is_proved = is_proved and bool(self.parameters or not self._large_buffers)
+        large_buffers = [getattr(owner, name) for owner, name in self._large_buffers]
+        is_proved = all(id(tensor) in replicas for tensor in (*self.parameters, *large_buffers))
         super().__init__(module, replicated=is_proved if declared is None else declared, is_bulk=True)
         has_empty_buffers = any(None in owner._buffers.values() for owner in module.modules())
-        self.has_small = has_empty_buffers or any(key not in self._parameter_keys for key in contents)
+        self._has_small_contents = has_empty_buffers or any(
+            key not in self._parameter_keys for key in contents
+        )
+        self._unlisted = UnlistedBuffers(module, _SMALL_BUFFER_BYTES)
+        self.has_small = self._has_small_contents or not self._unlisted.is_empty
         self.shares_small = bool(declared)
 
     def small(self) -> Any:
-        contents = self.value.state_dict(keep_vars=True)
-        return {key: value for key, value in contents.items() if key not in self._parameter_keys}
+        contents = self.value.state_dict(keep_vars=True) if self._has_small_contents else {}
+        listed = {key: value for key, value in contents.items() if key not in self._parameter_keys}
+        return listed | self._unlisted.changed()
 
     def restore_small(self, small: Any) -> None:
-        contents = self.value.state_dict()
-        contents.update(small)
-        self.restore_bulk(contents)
+        if listed := self._unlisted.restore(small):
+            contents = self.value.state_dict()
+            contents.update(listed)
+            self.restore_bulk(contents)
 
     def restore_bulk(self, bulk: Any) -> None:
         self._make_room(bulk)
@@ -136,7 +147,9 @@ class ModuleEntry(Entry):
 
     def mark(self) -> Mark:
         buffers = [getattr(owner, name) for owner, name in self._large_buffers]
-        return Mark.of([*self.parameters, *buffers], [id(buffer) for buffer in buffers])
+        return Mark.of(
+            [*self.parameters, *buffers], [id(buffer) for buffer in buffers], likeliest=self._trained
+        )
 
 
 class OptimizerEntry(Entry):

@@ -84,7 +84,7 @@ class Feed:
         self._draws: dict[int, Draw] = {}
         # Asking a DataLoader for its state would start its first pass.
         saved = None if isinstance(data, DataLoader) else self._saved()
-        self._untouched = [g.get_state() for g in self._loaders_generators()], saved and saved.loader
+        self._untouched = [g.get_state() for g in self._loaders_generators()], saved.loader if saved else None
 
     def draw(self, step: int) -> Draw:
         """The step's batches, as copies. The last few steps can be drawn again at no cost."""

@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from closeranks._compat.ddp import reduced_parameters
+from closeranks._compat.ddp import broadcast_buffers, reduced_parameters
 from closeranks._compat.dtensors import is_dtensor
 from closeranks._compat.optimizers import forget_scaling
 from closeranks.state import codec
@@ -34,6 +34,8 @@ class Shared(msgspec.Struct, array_like=True):
     entries: dict[str, bytes]
     modes: bytes
     """Whether each layer is training."""
+    gradients: bytes = b""
+    """Whether each parameter has one. An optimizer skips a parameter with none, but not one with zeros."""
 
 
 class Small(msgspec.Struct, array_like=True):
@@ -64,11 +66,19 @@ class ProtectedState:
         # Only what every rank holds counts as replicated: a smaller group can be lost whole, with one host.
         over_all = [ddp for ddp in wrappers if ddp.process_group.size() == world_size]
         replicas = {id(p) for ddp in over_all for p in reduced_parameters(ddp) if not is_dtensor(p)}
+        replicas |= {id(buffer) for ddp in over_all for buffer in broadcast_buffers(ddp)}
         self.entries = _entries(state, replicas)
         self.modules = [entry for entry in self.entries.values() if isinstance(entry, ModuleEntry)]
         self.optimizers = [entry for entry in self.entries.values() if isinstance(entry, OptimizerEntry)]
         self.is_replicated = world_size > 1 and all(e.replicated for e in self.entries.values() if e.has_bulk)
         self._layers = [layer for entry in self.modules for layer in entry.value.modules()]
+        self._trained = [parameter for entry in self.optimizers for parameter in entry.parameters]
+        trained = set(map(id, self._trained))
+        self._bystanders = [
+            name
+            for name, entry in self.entries.items()
+            if entry.has_bulk and not any(id(parameter) in trained for parameter in entry.parameters)
+        ]
         self.small()
         self.bulk()
 
@@ -88,7 +98,8 @@ class ProtectedState:
         return Own(self._small_parts(shared=False), Generators.capture(self.device), position)
 
     def small(self) -> Small:
-        return Small(self.own(), Shared(self._small_parts(shared=True), self.modes()))
+        gradients = bytes([p.grad is not None and not p.grad.is_sparse for p in self._trained])
+        return Small(self.own(), Shared(self._small_parts(shared=True), self.modes(), gradients))
 
     def modes(self) -> bytes:
         return bytes([layer.training for layer in self._layers])
@@ -113,9 +124,16 @@ class ProtectedState:
         if self.feed is not None:
             self.feed.go_to(step, small.own.position)
         self.restore_small(small)
+        for parameter, has_one in zip(self._trained, small.shared.gradients, strict=False):
+            if has_one:
+                parameter.grad = torch.zeros_like(parameter, dtype=getattr(parameter, "grad_dtype", None))
 
     def marks(self) -> Marks:
         return {name: entry.mark() for name, entry in self.entries.items() if entry.has_bulk}
+
+    def bystanders_marks(self) -> Marks:
+        """Of the bulk that no optimizer updates, such as an EMA."""
+        return {name: self.entries[name].mark() for name in self._bystanders}
 
     def bulk(self) -> tuple[codec.Outline, list[Tensor]]:
         """The live tensors, not copies."""
@@ -184,7 +202,7 @@ def _unwrapped(name: Any, value: Any) -> tuple[Any, bool | None]:
     value = value if declared is None else value.value
     if not all(callable(getattr(value, method, None)) for method in ("state_dict", "load_state_dict")):
         raise TypeError(
-            f"state[{name!r}] is a {type(value).__name__}, which cannot be saved: it needs state_dict and "
+            f"state[{name!r}] is of type {type(value).__name__}, which cannot be saved: it needs state_dict and "
             "load_state_dict."
         )
     return value, declared

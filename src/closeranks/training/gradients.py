@@ -1,33 +1,46 @@
 """Notices gradients that a script adds up over several steps. No recovery could bring those back."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from closeranks._compat.dtensors import local_of
+from closeranks._compat.dtensors import is_dtensor, local_of
 from closeranks.state.entries import OptimizerEntry
+
+_FIRST_STEPS = 2
 
 
 class CarriedGradients:
-    """Costs nothing while every optimizer steps in every step."""
+    """It looks after the first few steps, and after any in which an optimizer did not step."""
 
-    def __init__(self, optimizers: Sequence[OptimizerEntry]) -> None:
+    def __init__(
+        self,
+        optimizers: Sequence[OptimizerEntry],
+        *,
+        refuse: Callable[[str], None],
+        warn: Callable[[str], None],
+    ) -> None:
+        self._refuse, self._warn = refuse, warn
+        self._ended = 0
+        self._skipped: set[OptimizerEntry] = set()
         self._steps = {entry: entry.steps for entry in optimizers}
         self._suspects: dict[OptimizerEntry, tuple[Tensor, Tensor, RemovableHandle]] = {}
 
     def step_ended(self) -> None:
-        for entry, steps in self._steps.items():
+        self._ended += 1
+        self._skipped = {entry for entry, steps in self._steps.items() if entry.steps == steps}
+        for entry in self._steps:
             self._steps[entry] = entry.steps
-            if entry.steps == steps and entry not in self._suspects:
+            if (entry in self._skipped or self._ended <= _FIRST_STEPS) and entry not in self._suspects:
                 self._suspect(entry)
 
     def _suspect(self, entry: OptimizerEntry) -> None:
         parameter = next(
             (p for p in reversed(entry.parameters) if p.grad is not None and p.requires_grad), None
         )
-        if parameter is None or _is_zero(parameter.grad):
+        if parameter is None or parameter.grad is None or _is_zero(parameter.grad):
             return
 
         def before_adding(_: Tensor) -> None:
@@ -41,13 +54,21 @@ class CarriedGradients:
         if entry in self._suspects:
             self._suspects.pop(entry)[2].remove()
 
-    def are_used_by(self, entry: OptimizerEntry) -> bool:
-        """Whether the optimizer is about to apply a gradient from an earlier step."""
+    def check(self, entry: OptimizerEntry) -> None:
+        """Call this when the optimizer is about to step."""
         if entry not in self._suspects:
-            return False
+            return
         parameter, gradient, _ = self._suspects[entry]
         self._acquit(entry)
-        return parameter.grad is gradient
+        if parameter.grad is not gradient or (is_dtensor(gradient) and entry not in self._skipped):
+            return
+        problem = "an update applies gradients from an earlier step, which no recovery could bring back."
+        if entry in self._skipped:
+            self._refuse(
+                f"{problem} Accumulate within one step: pass microbatches= to job.steps, and loop over "
+                "step.batches."
+            )
+        self._warn(f"{problem} Call zero_grad before the backward pass.")
 
     def forget(self) -> None:
         for entry in list(self._suspects):

@@ -66,7 +66,7 @@ class GuardedLoop(Loop):
         self._mirror.on_rescue(lambda step, others: self.saver.save_alone(step, self._progress.small, others))
         self._keeper.generations += self._mirror.generations
         self._progress = Progress(state, records, self._keeper, self._habits, self._mirror)
-        self._gradients = CarriedGradients(state.optimizers)
+        self._gradients = CarriedGradients(state.optimizers, refuse=seat.end_job, warn=self._say_once)
         self._chaos = chaos.Chaos(seat.rank, seat.world_size)
         folder = os.environ.get(environment.DIGEST_DIR)
         self._digests = DigestLog(Path(folder), seat.rank) if folder else None
@@ -200,11 +200,11 @@ class GuardedLoop(Loop):
         return step
 
     def before_update(self, step: Step, entry: OptimizerEntry) -> None:
-        if self._gradients.are_used_by(entry):
-            self._seat.end_job(
-                f"the update in step {step.index} would apply gradients from an earlier step, which no "
-                "recovery could bring back. Accumulate within one step: pass microbatches= to job.steps, "
-                "and loop over step.batches."
+        self._gradients.check(entry)
+        if len(entry.parameters) != sum(len(group["params"]) for group in entry.value.param_groups):
+            self._say_once(
+                "an optimizer got more parameters inside the loop, so the next recovery will fail. Give it "
+                "all of them in the set-up, and unfreeze them with their learning rate."
             )
         if not step.committed:
             self.commit(step)
@@ -258,6 +258,7 @@ class GuardedLoop(Loop):
             except FaultError as fault:
                 error = fault
         if error is None:
+            self._habits.block_left()
             return False
         if not self._explains(error, self._failures_at_commit if step.committed else None):
             return False
@@ -323,7 +324,7 @@ class GuardedLoop(Loop):
     @contextmanager
     def pause(self, reason: str, site: str) -> Iterator[None]:
         self._keeper.before_pause()
-        network, modes = self._network, self.state.modes()
+        network, modes, marks = self._network, self.state.modes(), self.state.marks()
         before = network.lenient, network.verified
         failures = network.failures
         network.lenient, network.verified = False, True
@@ -335,6 +336,7 @@ class GuardedLoop(Loop):
             if not self._explains(error, failures):
                 raise
             self.state.restore_modes(modes)
+            self._habits.pause_was_cut(marks)
         finally:
             self._pause = None
             network.lenient, network.verified = before
@@ -373,8 +375,8 @@ class GuardedLoop(Loop):
         is_ours = self.stepping or any(entry.value is optimizer for entry in self.state.optimizers)
         if not is_ours and optimizer.state and not self.is_paused:
             self._say_once(
-                f"a {type(optimizer).__name__} steps in the loop but is not in state=. Unless an entry saves "
-                "it, a recovery loses its state."
+                f"an optimizer ({type(optimizer).__name__}) steps in the loop but is not in state=. Unless an "
+                "entry saves it, a recovery loses its state."
             )
 
     def _say_once(self, text: str) -> None:

@@ -8,7 +8,7 @@ is exact only if the loop has none of these habits. Each one that is seen turns 
     CHANGES_AFTER_WAIT   state changes after a collective that follows the commit, so a fault skips that
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from closeranks.membership.messages import Holding
@@ -25,6 +25,7 @@ _ADVICE = {
     ),
     Wish.CHANGES_AFTER_WAIT: ("after a collective that follows the commit", "put such collectives last"),
 }
+_AFTER_BLOCK = ("after `with step:`", "change it inside the block")
 
 
 class Moment(NamedTuple):
@@ -32,8 +33,12 @@ class Moment(NamedTuple):
     marks: Marks
 
 
+def _named(names: Iterable[str]) -> list[str]:
+    return [f"state[{name!r}]" for name in dict.fromkeys(names)]
+
+
 def _own_changes(before: Own, after: Own) -> list[str]:
-    names = [f"state[{name!r}]" for name, data in before.entries.items() if after.entries[name] != data]
+    names = _named(name for name, data in before.entries.items() if after.entries[name] != data)
     return names + ["a random generator"] * (before.generators != after.generators)
 
 
@@ -41,9 +46,7 @@ def _changes(before: Moment, after: Moment) -> list[str]:
     shared = before.small.shared.entries
     names = [name for name, data in shared.items() if after.small.shared.entries[name] != data]
     names += changed(before.marks, after.marks)
-    return [f"state[{name!r}]" for name in dict.fromkeys(names)] + _own_changes(
-        before.small.own, after.small.own
-    )
+    return _named(names) + _own_changes(before.small.own, after.small.own)
 
 
 class Habits:
@@ -53,6 +56,7 @@ class Habits:
         """The places of collectives that a step has run past, to its end, without changing any state."""
         self._state, self._say = state, say
         self._first_wait: Moment | None = None
+        self._at_exit: Marks = {}
         self._waits: dict[str, bool] = {}
         """The places of this step's collectives since its commit, and whether each is a pause."""
 
@@ -63,9 +67,9 @@ class Habits:
     def learn(self, wishes: Wish) -> None:
         self.known |= wishes & LASTING
 
-    def _note(self, habit: Wish, names: list[str]) -> None:
+    def _note(self, habit: Wish, names: list[str], advice: tuple[str, str] | None = None) -> None:
         if names and not self.known:
-            when, cure = _ADVICE[habit]
+            when, cure = advice or _ADVICE[habit]
             self._say(
                 f"{names[0]} changes {when}, so all state is now copied to a snapshot on every step. "
                 f"To save that cost, {cure}."
@@ -75,12 +79,19 @@ class Habits:
 
     def is_spoiled(self, start: Moment) -> bool:
         """Whether large state has changed since the step began. Call this at the commit, or instead of it."""
-        names = [f"state[{name!r}]" for name in changed(start.marks, self._state.marks())]
+        names = _named(changed(start.marks, self._state.marks()))
         self._note(Wish.CHANGES_EARLY, names)
         return bool(names)
 
+    def block_left(self) -> None:
+        self._at_exit = self._state.bystanders_marks()
+
+    def pause_was_cut(self, at_entry: Marks) -> None:
+        """A pause may swap other weights in, and a fault may keep it from swapping them out again."""
+        self._note(Wish.CHANGES_AFTER_WAIT, _named(changed(at_entry, self._state.marks())))
+
     def committed(self) -> None:
-        self._first_wait = None
+        self._first_wait, self._at_exit = None, {}
         self._waits.clear()
 
     def waiting(self, place: str, *, is_pause: bool, small: Callable[[], Small]) -> None:
@@ -91,6 +102,8 @@ class Habits:
 
     def judge(self, voted: Own, end: Moment, *, was_cut: bool) -> Holding:
         """A committed step is over. `was_cut` says that a fault kept some of it from running."""
+        # The code after the block also runs after a tainted attempt.
+        self._note(Wish.CHANGES_EARLY, _named(changed(self._at_exit, end.marks)), _AFTER_BLOCK)
         self._note(Wish.CHANGES_LATE, _own_changes(voted, end.small.own))
         if self._first_wait is not None:
             self._note(Wish.CHANGES_AFTER_WAIT, _changes(self._first_wait, end))

@@ -1,5 +1,6 @@
 """One attempt at one step."""
 
+from collections.abc import Callable, Iterator
 from enum import Enum, auto
 from types import TracebackType
 from typing import Any, Protocol, Self
@@ -81,3 +82,33 @@ class Step:
 
     def __repr__(self) -> str:
         return f"Step(index={self.index}, attempt={self.attempt}, epoch={self.epoch})"
+
+
+class Steps:
+    """What `job.steps` returns: an iterable that can be read once.
+
+    The `for` statement alone holds the generator, so that `break` closes it at once, even while a variable
+    or a progress bar still holds this.
+    """
+
+    def __init__(self, run: Callable[[], Iterator[Step]], count: int | None) -> None:
+        self._run: Callable[[], Iterator[Step]] | None = run
+        self._count = count
+        self._stepped: Iterator[Step] | None = None
+
+    def __iter__(self) -> Iterator[Step]:
+        run, self._run = self._run, None
+        if run is not None:
+            return run()
+        if self._stepped is None:
+            raise RuntimeError("the steps were iterated a second time, but a job has one loop")
+        return self._stepped
+
+    def __next__(self) -> Step:
+        self._stepped = self._stepped or iter(self)
+        return next(self._stepped)
+
+    def __len__(self) -> int:
+        if self._count is None:
+            raise TypeError("job.steps was given no n, so it has no length")
+        return self._count

@@ -18,6 +18,12 @@ job = cr.init()
 saboteur.seed(job.rank)
 world = job.groups.world
 nets = [nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.1), nn.Linear(8, 4)) for _ in range(2)]
+if habit == "quiet":  # State that no state dict shows.
+    nets[0].register_buffer("calls", torch.zeros(()), persistent=False)
+    nets[0].register_forward_hook(lambda net, _, output: output * net.calls.add_(1).clone())
+if habit == "frozen":
+    for parameter in list(nets[0].parameters())[::2]:
+        parameter.requires_grad_(False)
 if habit == "own_ddp":
     model, critic = (
         DistributedDataParallel(net, process_group=world, find_unused_parameters=True) for net in nets
@@ -37,6 +43,10 @@ state = {
     "plateau": plateau,
     "meter": meter,
 }
+if habit in ("after_block", "swapping"):
+    average = nn.Linear(4, 8)
+    average.load_state_dict(nets[0][0].state_dict())
+    state["average"] = cr.Replicated(average)
 if habit == "forgetful":
     del state["optimizer"]
 if habit == "stock_group":
@@ -50,7 +60,8 @@ class Clock:
 
 
 late_group = None
-for step in job.steps(12, state=state, data=Clock() if habit == "unrepeatable" else None):
+steps = job.steps(12, state=state, data=Clock() if habit == "unrepeatable" else None)
+for step in steps:
     with step:
         saboteur.enter(step)
         if habit == "uneven" and step.index == 3 and job.rank == 1:
@@ -66,6 +77,13 @@ for step in job.steps(12, state=state, data=Clock() if habit == "unrepeatable" e
         loss = saboteur.in_backward(model(torch.randn(3, 4))).square().mean()
         if habit != "uneven":
             loss.backward()
+        if habit == "frozen":
+            nets[0][0].bias.data.sub_(nets[0][0].bias.grad)
+        if habit == "quiet":
+            if step.index == 1:
+                critic(torch.ones(1, 4)).sum().backward()
+            second.step()
+            second.zero_grad(set_to_none=False)
         if habit != "accumulating" or step.index % 2:
             optimizer.step()
             optimizer.zero_grad()
@@ -80,5 +98,19 @@ for step in job.steps(12, state=state, data=Clock() if habit == "unrepeatable" e
             total = loss.detach()
             dist.all_reduce(total, group=world)
             plateau.step(total.item())
+        if habit == "seldom":
+            dist.all_reduce(loss.detach(), group=world)
+            if step.index % 6 == 5:
+                optimizer.param_groups[0]["lr"] /= 2
+    if habit == "after_block":
+        average.weight.data.lerp_(nets[0][0].weight.data, 0.1)
+    if habit == "swapping" and step.index == 5:
+        with job.pause("evaluation"), torch.no_grad():
+            nets[0][0].weight.add_(average.weight)
+            saboteur.reach("evaluation")
+            dist.barrier(group=world)
+            nets[0][0].weight.sub_(average.weight)
+    if habit == "quiet" and step.committed and step.index == 9:
+        break
 saboteur.reach("after_loop")
 saboteur.finish(job, state)
