@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from closeranks import optim, overlap, transport, weights
     from closeranks.backend.errors import FaultError
     from closeranks.backend.options import BackendOptions
+    from closeranks.backend.reconfigure import ReconfigureOptions
     from closeranks.groups import Grid, GroupFallbackWarning, GroupOptions, Groups, log_config, resolve_groups
     from closeranks.state import Replicated, Sharded
     from closeranks.training import Job, Step, init, replicate, shard
@@ -23,6 +24,7 @@ __all__ = [
     "GroupOptions",
     "Groups",
     "Job",
+    "ReconfigureOptions",
     "Replicated",
     "Sharded",
     "Step",
@@ -41,6 +43,7 @@ _PACKAGES = ("optim", "overlap", "transport", "weights")
 _HOMES = {
     "backend.errors": ("FaultError",),
     "backend.options": ("BackendOptions",),
+    "backend.reconfigure": ("ReconfigureOptions",),
     "groups": ("Grid", "GroupFallbackWarning", "GroupOptions", "Groups", "log_config", "resolve_groups"),
     "state": ("Replicated", "Sharded"),
     "training": ("Job", "Step", "init", "replicate", "shard"),

@@ -43,7 +43,10 @@ def create_group(arguments: Any, pg_options: Any) -> dist.ProcessGroup:
         options=network.default_options if pg_options is None else options,
         recoverable=network.recoverable,
     )
-    return StableGroup(network.add(extras["group_desc"] or "undefined", blueprint))
+    awaits_members = getattr(arguments, "enable_reconfigure", False)  # From torch 2.16 on.
+    return StableGroup(
+        network.add(extras["group_desc"] or "undefined", blueprint, connect=not awaits_members)
+    )
 
 
 def _network_without_recovery(device: torch.device) -> Network:

@@ -102,6 +102,15 @@ class Link:
                 self.network.break_down(f"group {self.description} could not be made: {error}", term)
             build.done.set()
 
+    def adopt(self, blueprint: Blueprint, communicator: Communicator | None) -> None:
+        """Take a communicator that was made elsewhere, or go without. The old one has been abandoned."""
+        build = None
+        if communicator is not None:
+            build = _Build(blueprint)
+            build.communicator = communicator
+            build.done.set()
+        self.blueprint, self._build, self._handle = blueprint, build, -1
+
     def interrupt(self) -> None:
         """Stop waiting for a communicator that is not made yet."""
         if self._build is not None and self._build.communicator is None:
@@ -133,7 +142,7 @@ class Link:
             return work
         try:
             if communicator is None:
-                raise RuntimeError(f"group {self.description} was destroyed")
+                raise RuntimeError(f"group {self.description} was destroyed, or waits to be reconfigured")
             communicator.issue(operation, work)
         except Exception as error:
             was_abandoned = work.error is not None

@@ -63,7 +63,7 @@ class Network:
         self._pid = os.getpid()
         atexit.register(self._close)
 
-    def add(self, description: str, blueprint: Blueprint) -> Link:
+    def add(self, description: str, blueprint: Blueprint, *, connect: bool = True) -> Link:
         """Make a group's link. Its key does not depend on torch's count of groups, which a newcomer lacks."""
         members = zlib.crc32(repr(blueprint.ranks).encode())
         keys = (f"{members:08x}.{number}" for number in count())
@@ -71,7 +71,8 @@ class Network:
         with self._lock:
             self.links[link.key] = link
         if not self.recoverable:
-            link.connect(blueprint.store, wait=True)
+            if connect:
+                link.connect(blueprint.store, wait=True)
         elif self.store is not None:
             # A group made inside the loop is made again by a newcomer, at a moment that nobody can know.
             link.connect(self.store, wait=link.made_in_set_up)

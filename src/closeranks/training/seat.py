@@ -38,6 +38,10 @@ from closeranks.training.warm_up import warm_up
 _Decision = TypeVar("_Decision", Plan, Verdict)
 
 
+def _device(device_type: str, index: int | None) -> torch.device:
+    return torch.device("cpu") if index is None else torch.device(device_type, index)
+
+
 class Seat:
     """Making one blocks until the agent gives this process a seat, which for a spare may be never."""
 
@@ -47,7 +51,7 @@ class Seat:
         given = self._enlist(device_type)
         self.seated_at = time.monotonic()
         self.rank, self.is_replacement = given.rank, given.replacement
-        self.device = torch.device(device_type, given.device)
+        self.device = _device(device_type, given.device)
         os.environ.update(self._site().environment)
         self.world_size = int(os.environ["WORLD_SIZE"])
         recorder = Recorder(client.ring)
@@ -83,11 +87,11 @@ class Seat:
         first = client.wait_for(lambda: client.latest(messages.Seat) or client.latest(Standby))
         if isinstance(first, Standby):
             warm_up(device_type, first.device)
-            check_health(torch.device("cpu" if first.device is None else device_type, first.device))
+            check_health(_device(device_type, first.device))
             client.send(Ready())
         given = client.wait_for(lambda: client.latest(messages.Seat))
         if given.replacement and not (isinstance(first, Standby) and first.device == given.device):
-            check_health(torch.device(device_type, given.device))
+            check_health(_device(device_type, given.device))
         return given
 
     def _site(self) -> Site:
@@ -143,7 +147,7 @@ class Seat:
         client = self.client
         while True:
             client.wait_for(lambda: self._latest_term() > self._tried_term or None)
-            term = self._latest_term()
+            term: int = self._latest_term()
             client.send(messages.Report(term, standing()))
 
             def outcome(term: int = term) -> _Decision | int | None:
