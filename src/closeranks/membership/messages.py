@@ -28,6 +28,8 @@ class Holding(StrEnum):
     """How good a rank's large state is, for the start of the step that it has reached."""
 
     WHOLE = "whole"
+    USUAL = "usual"
+    """Whole, unless code that a fault skipped, and that has never yet changed it, would have this time."""
     LIKELY = "likely"
     """Whole, unless a pause that was cut short, and had never run to its end, would have changed it."""
     NOTHING = "nothing"

@@ -6,6 +6,10 @@ from itertools import cycle
 from closeranks.membership.messages import Holding, Plan, Repeats, Source, Standing, Verdict
 
 _REPEATS_KEPT = 64
+_SKIPPED = (
+    "What followed the failed collective in its block or pause was skipped. "
+    "It had never changed protected state before."
+)
 
 
 class StateLostError(Exception):
@@ -31,7 +35,11 @@ def plan(term: int, standings: Mapping[int, Standing]) -> Plan:
     checkpoint = min((s.checkpoint for s in everyone if s.checkpoint is not None), default=None)
     donors, caveat = _from_peers(standings, reached)
 
-    if donors is not None and (not caveat or (snapshot is None and checkpoint is None)):
+    # A slight doubt is worth the few steps back to a snapshot, but not those to a checkpoint, nor the
+    # processes of ranks that have left the loop.
+    has_left = any(standing.closing for standing in everyone)
+    is_good_enough = caveat == _SKIPPED and (snapshot is None or has_left)
+    if donors is not None and (not caveat or is_good_enough or (snapshot is None and checkpoint is None)):
         step, source = reached, Source.PEER
     elif snapshot is not None and (checkpoint is None or snapshot >= checkpoint):
         step, source, donors, caveat = snapshot, Source.SNAPSHOT, {}, ""
@@ -63,7 +71,8 @@ def _from_peers(standings: Mapping[int, Standing], step: int) -> tuple[dict[int,
         return sorted(r for r, s in standings.items() if s.reached == step and s.holding is holding)
 
     whole = holders(Holding.WHOLE)
-    givers = whole or holders(Holding.LIKELY)
+    usual = holders(Holding.USUAL)
+    givers = whole or usual or holders(Holding.LIKELY)
     needy = sorted(standings.keys() - set(givers))
     everyone = standings.values()
     if needy and not all(standing.replicated for standing in everyone):
@@ -77,7 +86,9 @@ def _from_peers(standings: Mapping[int, Standing], step: int) -> tuple[dict[int,
         return None, f"a seat's own state changed after the commit of step {step - 1}"
 
     caveat = ""
-    if not whole:
+    if not whole and usual:
+        caveat = _SKIPPED
+    elif not whole:
         caveat = (
             "A pause was cut short the first time that it ran, and is not run again. "
             "If it would have changed protected state, that change is missing."

@@ -113,4 +113,4 @@ class Habits:
         unproved = [is_pause for place, is_pause in self._waits.items() if place not in self.proved]
         if self.known & Wish.CHANGES_AFTER_WAIT or not self._waits or not all(unproved):
             return Holding.NOTHING
-        return Holding.LIKELY if unproved else Holding.WHOLE
+        return Holding.LIKELY if unproved else Holding.USUAL
