@@ -1,6 +1,5 @@
 """The agent's side of a ring: it owns the memory, and reads it."""
 
-import fcntl
 import mmap
 import os
 import threading
@@ -25,6 +24,8 @@ class Ring:
         size = layout.size_of(capacity, layout.DEFAULT_TABLE_SIZE)
         if capacity < 1 or size > layout.MAX_SIZE:
             raise ValueError(f"a ring of {capacity} records is empty or over {layout.MAX_SIZE >> 20} MB")
+        import fcntl  # Only an agent needs it, and `closeranks diagnose` loads this module on any system.
+
         fd = os.memfd_create("closeranks-ring", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
         os.ftruncate(fd, size)
         # A worker that truncated the memory would otherwise kill its agent with SIGBUS.
