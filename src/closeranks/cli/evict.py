@@ -2,6 +2,7 @@
 
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -18,11 +19,11 @@ def command(
     keep_device: Annotated[
         bool, typer.Option("--keep-device", help="The newcomer may take the same device.")
     ] = False,
-    wait: Annotated[bool, typer.Option(help="Return only when the job trains again.")] = True,
+    wait: Annotated[bool, typer.Option(help="Return only when the seat is taken.")] = True,
 ) -> None:
     """Replace a worker between two steps. Exits 1 if the job refuses, and 2 if it cannot be reached."""
     from closeranks.diagnosis.terminal import safe_text
-    from closeranks.launcher.http.client import Client, ClientError, RequestRefusedError
+    from closeranks.launcher.http.client import Client, ClientError, NotRunningError, RequestRefusedError
     from closeranks.launcher.watch.documents import EvictRank, ExcludeHost, Outcome, Request, Status
 
     if (rank is None) == (host is None):
@@ -42,9 +43,14 @@ def command(
             pid = next((seat.pid for seat in seats if seat.rank == rank), 1)
             path, whom = "/v1/evictions", f"Rank {rank} (pid {pid})"
             request = EvictRank(rank=rank, pid=pid, reason=reason, keep_device=keep_device)
-        while (state := client.request("POST", path, Outcome, request).state) == "pending" and wait:
-            time.sleep(_POLL_SECONDS)
+        state = client.request("POST", path, Outcome, request).state
+        with suppress(NotRunningError, RequestRefusedError):  # The job may end, or its coordinator move.
+            while state == "pending" and wait:
+                time.sleep(_POLL_SECONDS)
+                state = client.request("POST", path, Outcome, request).state
     except (ClientError, RequestRefusedError) as error:
         print(f"closeranks: {safe_text(str(error))}", file=sys.stderr)
         raise typer.Exit(1 if isinstance(error, RequestRefusedError) else 2) from None
-    print(safe_text(f"{whom} {'has left the job' if state == 'done' else 'will leave after its step'}."))
+    print(
+        safe_text(f"{whom} {'has left the job' if state == 'done' else 'was asked to leave after its step'}.")
+    )

@@ -1,7 +1,8 @@
 """A small job whose steps take as long as a test says. It mostly sleeps, so a busy machine changes little.
 
-The plan is a list of troubles. Each has a `rank`, a `step` from which it holds, and a `kind`. It afflicts only
-the process that held the seat when it began, unless `seat` is true.
+The plan is a list of troubles. Each has a `rank`, a `step` from which it holds, and a `kind`. It afflicts
+only the process that held the seat when it began, unless `seat` is true. With `after`, it waits for the test
+to make that file.
 """
 
 import argparse
@@ -32,6 +33,8 @@ saboteur.forbid_precautions()
 
 def troubles(kind, step):
     for number, trouble in enumerate(args.plan):
+        if "after" in trouble and not (saboteur.FOLDER / trouble["after"]).exists():
+            continue
         last = trouble.get("until", float("inf") if kind == "slow" else trouble["step"])
         if (
             trouble["kind"] == kind
@@ -87,7 +90,7 @@ def misbehave(step):
     if list(troubles("stall", step)):  # As if the network had lost it: all issue it, and none finishes.
         job.groups.world.link._communicator().issue = lambda operation, work: None
     if list(troubles("extra", step)):
-        dist.barrier(job.groups.world)
+        dist.all_reduce(torch.ones(1), group=EXTRA)  # one too many
 
 
 class Stage(nn.Module):
@@ -115,6 +118,7 @@ ctypes.CDLL(None).pthread_spin_lock(ctypes.byref(HELD))
 
 job = cr.init(tp=args.tp, pp=args.pp)
 stage = job.groups.pp.rank()
+EXTRA = dist.new_group(group_desc="extra") if any(each["kind"] == "extra" for each in args.plan) else None
 saboteur.seed(0)
 model = cr.replicate(Stage().to(job.device), groups=job.groups, bucket_cap_mb=0.001)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)

@@ -95,6 +95,9 @@ class Gateway:
         except RefusedError as refusal:
             problem = documents.Problem(error=refusal.code, message=str(refusal))
             return Reply(404 if refusal.code == "not_found" else 409, msgspec.json.encode(problem))
+        except Exception as error:  # It would otherwise end the job.
+            problem = documents.Problem(error="internal", message=f"Please report this: {error!r}")
+            return Reply(500, msgspec.json.encode(problem))
         is_pending = isinstance(document, documents.Outcome) and document.state == "pending"
         return Reply(202 if is_pending else 200, msgspec.json.encode(document))
 

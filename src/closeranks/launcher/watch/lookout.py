@@ -157,7 +157,7 @@ class Lookout:
             spares_ready=sum(spare.ready for spare in roster.spares),
             has_device=any(map(self._is_elsewhere, [None, *roster.spares])),
             has_spare=any(spare.ready and self._is_elsewhere(spare) for spare in roster.spares),
-            mirror_lag=getattr(self._agent, "mirror_lag", lambda: None)(),
+            mirror_lag=self._agent.mirror_lag(),
         )
 
     def _is_elsewhere(self, spare: Worker | None) -> bool:

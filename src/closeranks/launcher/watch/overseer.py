@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 _EVIDENCE_SECONDS = 3.0
 _JUDGE_SECONDS = 0.05
+_REMIND_SECONDS = 2.0
 _STACK_LINES = 30
 
 
@@ -53,6 +54,7 @@ class Overseer:
         self._has_acted = False
         self._fenced_at: float | None = None
         self._judge_at = 0.0
+        self._reminder: tuple[float, str, posts.Evict | posts.Retire] | None = None
 
     def on_order(self, order: ToHost) -> None:
         now = time.monotonic()
@@ -93,6 +95,8 @@ class Overseer:
         if now >= self._judge_at:  # With many hosts, not after each one's report.
             self._judge_at = now + _JUDGE_SECONDS
             self.view.forget_silent(now)
+            if self.leaving and self._reminder is not None and now >= self._reminder[0]:
+                self._insist(*self._reminder[1:])
             self._judge_stragglers()
             self._judge_hang()
 
@@ -160,13 +164,18 @@ class Overseer:
         elif eviction.whole_host:
             self.exclude(host, f"has no free device for rank {pulse.rank}, which {reason}")
         else:
-            self.tell(host, posts.Evict(pulse.pid, reason, keep_device))
+            self._insist(host, posts.Evict(pulse.pid, reason, keep_device))
 
     def exclude(self, host: str, reason: str) -> None:
         self._journal.event("excluding", host=host, reason=reason)
         self.view.excluded.add(host)
         self.leaving |= {rank: holder for rank, holder in self.view.holders().items() if holder.host == host}
-        self.tell(host, posts.Retire(reason))
+        self._insist(host, posts.Retire(reason))
+
+    def _insist(self, host: str, order: posts.Evict | posts.Retire) -> None:
+        """A post can be lost, so this one is repeated while its workers keep their seats."""
+        self._reminder = time.monotonic() + _REMIND_SECONDS, host, order
+        self.tell(host, order)
 
     def _standstill(self) -> hangs.Standstill | None:
         chosen = self._agent.config.watch.hang_timeout

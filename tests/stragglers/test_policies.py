@@ -1,0 +1,84 @@
+"""When a hang is judged, and where an evicted seat goes."""
+
+from math import inf
+
+import pytest
+from msgspec.structs import replace
+
+from closeranks.launcher.watch import evictions
+from closeranks.launcher.watch.hangs import Standstill, limits, standstill
+from closeranks.launcher.watch.posts import Activity, Pulse, Sighting
+from closeranks.launcher.watch.settings import Policy, read_flags
+from closeranks.launcher.watch.view import RefusedError, View
+
+
+def pulse(rank, **fields):
+    return Pulse(**{"rank": rank, "pid": 100 + rank, "activity": Activity.TRAINING} | fields)
+
+
+@pytest.mark.parametrize(
+    ("chosen", "usual", "fresh", "expected"),
+    [
+        (None, 0.1, False, (5, 60)),
+        (None, 10, False, (50, 200)),
+        (None, None, True, (50, 600)),
+        (4, 10, False, (2, 4)),
+        (inf, 0.1, False, (5, inf)),
+    ],
+)
+def test_the_limits_follow_the_pace(chosen, usual, fresh, expected):
+    assert limits(chosen, usual, fresh=fresh) == expected
+
+
+@pytest.mark.parametrize(
+    ("waiter", "other", "expected"),
+    [
+        ({}, {}, Standstill(70, True)),
+        ({}, {"idle": 6}, Standstill(6, False)),
+        ({}, {"idle": 1}, None),
+        ({}, {"paused": "saving"}, None),
+        ({}, {"fresh": True}, Standstill(70, False)),
+        ({}, {"activity": Activity.SET_UP}, None),
+        ({}, {"activity": Activity.RECOVERING}, None),
+        ({}, {"activity": Activity.CLOSED}, None),
+        ({"waiting": False}, {}, Standstill(70, False)),
+        ({"activity": Activity.UNPROTECTED}, {"activity": Activity.UNPROTECTED}, Standstill(70, False)),
+        ({"activity": Activity.RECOVERING}, {"activity": Activity.INTERRUPTED}, Standstill(70, True, (1,))),
+    ],
+)
+def test_only_a_job_that_should_move_can_hang(waiter, other, expected):
+    pulses = [pulse(0, **{"idle": 70, "waiting": True} | waiter), pulse(1, **{"idle": 70} | other)]
+    assert standstill(pulses, 2, None, 0.1) == expected
+
+
+def planned(host, spare_host=None, *, needs_spare=True, **first):
+    view = View(4)
+    view.hear("a", replace(Sighting(pulses=[pulse(0, **first), pulse(1)]), **host), 0)
+    view.hear("b", Sighting(pulses=[pulse(2), pulse(3)]), 0)
+    if spare_host is not None:
+        view.hear("c", Sighting(holds_seats=False, spares_ready=spare_host), 0)
+    try:
+        return (
+            "host" if evictions.plan(view, view.holders()[0], needs_spare=needs_spare).whole_host else "seat"
+        )
+    except RefusedError as refusal:
+        return refusal.code
+
+
+def test_a_straggler_needs_a_ready_spare_on_another_device_or_host():
+    assert planned({"has_spare": True}) == "seat"
+    assert planned({}) == "no_spare"
+    assert planned({}, needs_spare=False) == "seat"
+    assert planned({"has_device": False, "spares_ready": 1}) == "no_device"
+    assert planned({"has_device": False}, spare_host=1) == "no_device"
+    assert planned({"has_device": False}, spare_host=2) == "host"
+    assert planned({"has_spare": True}, irreplaceable="its set-up was too large") == "would_lose_state"
+
+
+def test_the_flags():
+    assert read_flags(Policy.REPORT, None, "8000").http == ("127.0.0.1", 8000)
+    assert read_flags(Policy.REPORT, inf, "[::1]:0").http == ("::1", 0)
+    assert read_flags(Policy.REPORT, 1, "off").http is None
+    for timeout, address in [(0, "1"), (float("nan"), "1"), (1, "host"), (1, "host:70000")]:
+        with pytest.raises(ValueError, match="must be"):
+            read_flags(Policy.REPORT, timeout, address)
