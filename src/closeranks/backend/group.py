@@ -15,6 +15,7 @@ from closeranks._compat.dispatcher import attach_backend
 from closeranks.backend.arguments import check, general
 from closeranks.backend.link import Link
 from closeranks.backend.operations import Kind, Operation
+from closeranks.backend.reconfigure import Reconfiguration
 from closeranks.backend.registration import NAME
 from closeranks.backend.roll_call import roll_call
 from closeranks.backend.work import Work
@@ -144,7 +145,26 @@ class StableGroup(_Calls, dist.ProcessGroup):  # type: ignore[misc]
         self.link = link
         self._batch = []
         self._name = blueprint.name
+        self._reconfiguration = Reconfiguration(link)
         self._relay = attach_backend(self)
+
+    def getRank(self) -> int:
+        return self.link.blueprint.rank
+
+    def getSize(self) -> int:
+        return self.link.blueprint.size
+
+    @property
+    def supports_reconfigure(self) -> bool:
+        return not self.link.network.recoverable
+
+    def get_reconfigure_handle(self) -> str:
+        """Names this member to the others. Pass it to them by any means."""
+        return self._reconfiguration.handle()
+
+    def reconfigure(self, opts: Any) -> Work:
+        """Fail what is pending, and go on with the members that `opts` names; see `ReconfigureOptions`."""
+        return self._reconfiguration.start(self, opts)
 
     def getBackendName(self) -> str:
         return NAME
