@@ -21,7 +21,7 @@ WARM_UP = 4
 
 def run(contender, size, ranks, folder):
     """Returns the logged events, by name."""
-    folder.mkdir()
+    folder.mkdir(parents=True)
     if contender == "stock":
         launcher = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--max-restarts=1"]
     else:
@@ -84,12 +84,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("size", choices=["cpu", "cuda", "small"])
     parser.add_argument("--ranks", type=int, help="2 on the CPU and 1 on a GPU, unless given")
+    parser.add_argument("--folder", type=Path, help="keep the logs and the checkpoint in this new folder")
     options = parser.parse_args()
     ranks = options.ranks or (1 if options.size == "cuda" else 2)
     with tempfile.TemporaryDirectory() as name:
-        ours, stock = (run(who, options.size, ranks, Path(name) / who) for who in ("closeranks", "stock"))
+        folder = options.folder or Path(name)
+        ours, stock = (run(who, options.size, ranks, folder / who) for who in ("closeranks", "stock"))
         report(stock, ours)
-        for line in (Path(name) / "closeranks" / "run" / "events.jsonl").read_text().splitlines():
+        for line in (folder / "closeranks" / "run" / "events.jsonl").read_text().splitlines():
             if phases := json.loads(line).get("phases"):
                 print("  the newcomer spent: " + ", ".join(f"{k} {s:.2f} s" for k, s in phases.items()))
 

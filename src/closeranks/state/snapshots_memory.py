@@ -3,7 +3,8 @@
 import ctypes
 import mmap
 import os
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from math import prod
 from pathlib import Path
@@ -67,7 +68,8 @@ class Shelf:
         self.descriptor = descriptor
         self._mapping: mmap.mmap | None = None
         self._memory = torch.empty(0, dtype=torch.uint8)
-        self._is_locked: bool | None = None
+        self._has_tried_to_lock = False
+        self._unlock: Callable[[], object] = lambda: None
         self._layouts: list[Layout] | None = None
         self._views: list[Tensor] = []
         self._end = 0
@@ -89,14 +91,16 @@ class Shelf:
         return memoryview(self._mapping)[:size]
 
     def lock(self, device: torch.device) -> None:
-        if self._is_locked is None:
-            self._is_locked = page_lock(self._memory, device)
+        if not self._has_tried_to_lock and page_lock(self._memory, device):
+            # The driver must not go on believing in pages whose addresses get another use.
+            self._unlock = unlock = weakref.finalize(self, page_unlock, self._memory)
+            unlock.atexit = False
+        self._has_tried_to_lock = True
 
     def unmap(self) -> None:
-        if self._is_locked:
-            page_unlock(self._memory)
+        self._unlock()
         self._mapping, self._memory = None, torch.empty(0, dtype=torch.uint8)
-        self._is_locked, self._layouts, self._views = None, None, []
+        self._has_tried_to_lock, self._layouts, self._views = False, None, []
 
     def empty(self) -> None:
         self.unmap()

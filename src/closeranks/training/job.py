@@ -33,7 +33,7 @@ from closeranks.training.loop import Loop
 from closeranks.training.replicate import WrapperWatch, check_wrappers
 from closeranks.training.safekeeping import Safekeeping
 from closeranks.training.seat import Seat
-from closeranks.training.step import Step
+from closeranks.training.step import Steps
 
 _DEFAULT_TIMEOUT = timedelta(minutes=30)
 
@@ -64,7 +64,7 @@ class Job:
         checkpoint_dir: str | os.PathLike[str] | None = None,
         checkpoint_every: int | None = None,
         checkpoint_keep: int = 3,
-    ) -> Iterator[Step]:
+    ) -> Steps:
         """Yield steps 0 to `n` - 1, or until `break`. After a fault, a step may be yielded again.
 
         `state` maps names to all that a step depends on: anything with `state_dict` and `load_state_dict`.
@@ -104,13 +104,13 @@ class Job:
         protected = ProtectedState(state, feed, wrappers, device=self.device, world_size=self.world_size)
         if self._seat is None:
             network = current_network()
-            self._loop = Loop(protected, wrappers, n, network and network.recorder, wanted)
+            self._loop = Loop(protected, wrappers, n, network.recorder if network else None, wanted)
         else:
             check_wrappers(wrappers, {id(p) for entry in protected.modules for p in entry.parameters})
             problem = _check_recoverable(self._seat, protected)
             self._seat.client.send(Traits(checkpoint_dir is not None, irreplaceable=problem))
             self._loop = GuardedLoop(protected, wrappers, n, self._seat, wanted)
-        return self._loop.run()
+        return Steps(self._loop.run, n)
 
     def pause(self, reason: str = "") -> AbstractContextManager[None]:
         """Long work on purpose, such as evaluation or saving: no hang or straggler verdict meanwhile.
@@ -276,7 +276,8 @@ def _init_default_group(
     seat: Seat | None, device: torch.device, timeout: timedelta, options: BackendOptions
 ) -> None:
     registration.register()
-    backend, place = registration.NAME, {}
+    backend = registration.NAME
+    place: dict[str, Any] = {}
     if seat is not None:
         seat.network.default_options = options
         # A prefix for each term, so that a newcomer's set-up finds nothing of the first run's in the store.

@@ -117,7 +117,7 @@ class Loop:
 
     def _updating(self, entry: OptimizerEntry, *_: Any) -> None:
         step = self.step
-        if step is None or (step._stage is not Stage.INSIDE and not step.committed):
+        if step is None or step._stage is not Stage.INSIDE:
             raise RuntimeError(
                 "an optimizer in state= stepped outside `with step:`. Write "
                 "`for step in job.steps(...):` and, inside it, `with step:` around the step's work."

@@ -105,7 +105,9 @@ def _given_blocks(root: nn.Module, blocks: Iterable[nn.Module | type[nn.Module]]
         if not isinstance(block, nn.Module | type):
             raise TypeError(f"blocks= holds {block!r}, which is neither a module nor a class")
         kind = block if isinstance(block, type) else type(block)
-        matches = [layer for layer in names if layer is block or (block is kind and isinstance(layer, kind))]
+        matches: list[nn.Module] = [
+            layer for layer in names if layer is block or (block is kind and isinstance(layer, kind))
+        ]
         if not matches:
             raise ValueError(f"blocks= names a {kind.__name__} that is not inside this {type(root).__name__}")
         found += matches
