@@ -141,7 +141,7 @@ class StableGroup(_Calls, dist.ProcessGroup):  # type: ignore[misc]
 
     def __init__(self, link: Link) -> None:
         blueprint = link.blueprint
-        dist.ProcessGroup.__init__(self, blueprint.rank, blueprint.size)
+        dist.ProcessGroup.__init__(self, blueprint.rank, blueprint.size)  # type: ignore[call-arg]
         self.link = link
         self._batch = []
         self._name = blueprint.name
