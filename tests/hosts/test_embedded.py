@@ -28,8 +28,8 @@ def test_slow_hosts_stay_and_the_loss_of_node_0_leaves_a_checkpoint(network, cal
         first, second, far = (job.start(node, network.machine(delay=0.05 * (node == 2))) for node in range(3))
         job.run_to(2)
 
+        stop, go = signal.SIGSTOP, signal.SIGCONT
         for victim in (second, first):
-            stop, go = signal.SIGSTOP, signal.SIGCONT
             pause(lambda v=victim: v.signal_all(stop), lambda v=victim: v.signal_all(go), 0.7 * TIMEOUT)
         job.run_to(3)
         pause(far.machine.drop, far.machine.heal, 0.6 * TIMEOUT)
@@ -62,7 +62,7 @@ def test_a_dead_link_between_two_hosts_and_then_the_loss_of_a_shard_with_its_mir
     saving = "--checkpoints", tmp_path / "checkpoints", "--every", 10
     with Job(tmp_path / "job", "train.py", "fsdp", *saving) as job:
         job.allow(0)
-        _, second, third, *spares = (job.start(node, network.machine()) for node in range(5))
+        _, second, third, *_ = (job.start(node, network.machine()) for node in range(5))
         job.wait_for("spare_host_ready", 2)
         job.run_to(3)
 
@@ -117,11 +117,22 @@ def test_two_ranks_on_each_host_with_folders_of_their_own(calm, tmp_path):
         assert job.finish() == calm("fsdp", 4)
 
 
-def test_a_shard_and_its_mirror_without_a_checkpoint_end_the_job(tmp_path):
+def test_an_eviction_repeats_nothing_and_a_shard_lost_with_its_mirror_ends_the_job(tmp_path):
     with Job(tmp_path / "job", "train.py", "fsdp") as job:
         job.allow(0)
-        first, *victims, _, _ = (job.start(node) for node in range(5))
-        job.run_to(3)
+        first, evicted, *_ = (job.start(node) for node in range(6))
+        job.wait_for("spare_host_ready", 3)
+        job.run_to(step := 2)
+        (name,) = {entry.host for entry in job.log("held") if entry.rank == 1}
+        assert closeranks("evict", job.run_dir, "--host", name, "--no-wait").returncode == 0
+        while not job.events("recovered"):
+            job.run_to(step := step + 1)
+        assert job.events("recovered")[0]["repeated_steps"] == 0
+        assert evicted.wait() == 1
+        assert "This host is excluded" in evicted.output
+
+        job.run_to(step + 2)
+        victims = job.holder(1), job.holder(2)
         for victim in victims:
             victim.signal_all(signal.SIGSTOP)
         for victim in victims:

@@ -1,7 +1,7 @@
 """A whole job in one thread, on a clock of its own. One seed decides its shape, its faults and its network.
 
-`Host`, `Uplink`, `Hub`, `Coordinator`, the planning and the vote are the real ones. Processes, sockets and etcd
-are simulated. Between agents and the coordinator, messages are delayed, reordered, lost and repeated.
+`Host`, `Uplink`, `Hub`, `Coordinator`, the planning and the vote are the real ones. Processes, sockets and
+etcd are simulated. Between agents and the coordinator, messages are delayed, reordered, lost and repeated.
 
 python -m tests.membership.simulation FIRST_SEED COUNT
 """

@@ -46,6 +46,8 @@ class Rendezvous:
     endpoints: tuple[HostPort, ...]
     node: int | None
     """The one that this host was launched for, or None for any."""
+    endpoint_leads: bool = False
+    """As with torchrun's c10d, the coordinator is on the endpoint's host, whatever its node."""
     local_addr: str = ""
     host_timeout: float = 600.0
     key_prefix: str = "/closeranks"

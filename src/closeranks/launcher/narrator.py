@@ -65,8 +65,8 @@ class Narrator:
         self._journal.say(sentence(fault) + (f"\n{fault.traceback}" if with_traceback else ""))
 
     def diagnose(self, tails: list[Recording], fault: Fault) -> None:
-        """Say where the rank was, and who waited for it. An eviction has no culprit to find."""
-        if fault.cause is not Cause.EVICTED and any(tail.records for tail in tails):
+        """Say where the rank was, and who waited for it. The watch has said that of a hang already."""
+        if fault.cause not in (Cause.EVICTED, Cause.HANG) and any(tail.records for tail in tails):
             self._journal.later(lambda: self._say_diagnosis(tails))
 
     def _say_diagnosis(self, tails: list[Recording]) -> None:
@@ -86,7 +86,7 @@ class Narrator:
         if self._began is None:  # A spare host, which had no part in it.
             return
         plan = recovered.plan
-        seconds = time.monotonic() - self._began
+        seconds = max(time.monotonic() - self._began, recovered.seconds)
         ranks = sorted(
             {r for fault in recovered.faults for r in fault.ranks or [fault.rank] if r is not None}
         )

@@ -97,6 +97,7 @@ class Coordinator:
         self._patience = Patience(rules.max_restarts)
         self._done: set[str] = set()
         self._faults: list[Fault] = []
+        self._healthy_at = 0.0
         self._fence: Fence | None = None
         self._ending: End | None = None
         self._waiting: dict[str, int | None] = {}
@@ -139,6 +140,7 @@ class Coordinator:
         self._plan: Plan | None = None
 
     def handle(self, host: str, message: FromHost, now: float) -> list[Order]:
+        self._healthy_at = self._healthy_at if self._faults else now
         if self._ending is not None:
             return [Order(host, self._ending)] if isinstance(message, Join) else []
         if isinstance(message, Join):
@@ -168,7 +170,7 @@ class Coordinator:
                 self._reports[host] = standings
                 return self._decide() if len(self._reports) == nodes else []
             case Running(phases=phases):
-                return self._on_running(host, phases)
+                return self._on_running(host, phases, now)
             case Closed():
                 return self._on_closed()
             case Done():
@@ -270,6 +272,7 @@ class Coordinator:
 
     def lose(self, hosts: Sequence[str], now: float) -> list[Order]:
         """These hosts have been silent for too long. At least one of the seating's anchors must remain."""
+        self._healthy_at = self._healthy_at if self._faults else now
         for host in hosts:
             if host in self.seating.node_of and self.seating.strike(host, HOST_LOSS, now):
                 self.seating.exclude(host)
@@ -412,14 +415,14 @@ class Coordinator:
             return self.end(End(1, str(error)))
         return self._to_holders(self._plan)
 
-    def _on_running(self, host: str, phases: dict[str, float]) -> list[Order]:
+    def _on_running(self, host: str, phases: dict[str, float], now: float) -> list[Order]:
         if self.phase is Phase.SET_UP:
             self.phase = Phase.TRAINING
         self._running[host] = phases
         if self._plan is None or len(self._running) < self.rules.nodes:
             return []
         slowest = slowest_phases(self._running.values())
-        recovered = Recovered(self._plan, tuple(self._faults), slowest)
+        recovered = Recovered(self._plan, tuple(self._faults), slowest, now - self._healthy_at)
         self._plan, self._faults = None, []
         if self.phase is Phase.RECOVERING:
             self.phase = Phase.TRAINING

@@ -57,7 +57,8 @@ class Hub:
             return []
         if isinstance(packet.message, Leave) and host == self._resigning:
             self._resigning = None
-        return self._dispatch(self.coordinator.handle(host, packet.message, self._clock))
+        clock = self._clock + min(now - self._ticked_at, self.interval)
+        return self._dispatch(self.coordinator.handle(host, packet.message, clock))
 
     def _on_beat(self, host: str, member: _Member, beat: Beat, now: float) -> Outgoing:
         session, stream = member.session, member.stream

@@ -267,6 +267,8 @@ class Recovered(Message, frozen=True):
     plan: Plan
     faults: tuple[Fault, ...]
     phases: dict[str, float] = {}
+    seconds: float = 0.0
+    """Since the coordinator learned of the first fault. A host may have come later."""
 
 
 class End(Message, frozen=True):

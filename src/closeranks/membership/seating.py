@@ -18,7 +18,7 @@ def around(node: int, nodes: int, direction: int) -> list[int]:
 
 
 def neighbours_of(node: int, nodes: int) -> set[int]:
-    """Those at a distance of a power of two: its mirrors, and its partners in a vote. Up to 5 nodes, all."""
+    """Those at a distance of a power of two: its mirrors, and its partners in a vote. Up to 7 nodes, all."""
     distances = [1 << power for power in range((nodes - 1).bit_length())]
     return {(node + sign * distance) % nodes for distance in distances for sign in (1, -1)} - {node}
 

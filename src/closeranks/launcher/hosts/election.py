@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import ipaddress
 import math
 import os
 import socket
@@ -63,6 +64,8 @@ class Embedded(Election):
     async def start(self) -> None:
         (host, port), node = self._address, self._rendezvous.node
         target = resolve(host)
+        if self._rendezvous.endpoint_leads and not ipaddress.ip_address(target).is_loopback:
+            node = None
         if node is None and not is_local(target):
             return
         if node:
@@ -121,7 +124,7 @@ class Elected(Election):
         try:
             address = await self._look()
         except EtcdError as error:
-            self._vacant_since, self.problem = None, f"etcd did not answer ({error})"
+            self._vacant_since, self.problem = None, f"etcd did not answer: {error}"
             return None
         except ValueError as error:
             self._candidate.give_up(f"What etcd holds under {self._ledger_key} cannot be read: {error}")

@@ -22,9 +22,9 @@ from closeranks.launcher.hosts.election import Elected, Election, Embedded
 from closeranks.launcher.hosts.evidence import Evidence
 from closeranks.launcher.hosts.frames import PROTOCOL, Aside, Hello, Post, Refusal, Venue
 from closeranks.launcher.hosts.line import Line
-from closeranks.launcher.hosts.neighbours import Neighbours, SeatRecords
+from closeranks.launcher.hosts.neighbours import Neighbours
 from closeranks.launcher.hosts.office import Charter, Office
-from closeranks.launcher.hosts.rescue import records_in, rescue
+from closeranks.launcher.hosts.vigil import Vigil
 from closeranks.launcher.journal import Journal
 from closeranks.launcher.store import Store
 from closeranks.launcher.variables import Placement
@@ -44,8 +44,7 @@ from closeranks.membership.messages import (
     Place,
     ToHost,
 )
-from closeranks.membership.orphans import Outlook, is_orphaned
-from closeranks.membership.sessions import NO_SESSION, beat_interval
+from closeranks.membership.sessions import beat_interval
 
 _LINGER_SECONDS = 15.0
 """For which a coordinator outlasts the job, so that the other hosts hear of its end and send their rings."""
@@ -86,7 +85,6 @@ class Member:
         lease: Lease,
     ) -> None:
         self.address, self._children = address, children
-        self._last_operations: tuple[list[int], float] = [], 0.0
         self._config, self._rendezvous, self._journal, self._lease = config, rendezvous, journal, lease
         self._name = f"{socket.gethostname()}-{secrets.token_hex(3)}"
         self._settings = settings_of(config)
@@ -94,7 +92,6 @@ class Member:
         self._office: Office | None = None
         self._store = Store(children, address, self._on_store_exit)
         self._store_restarts = 0
-        self._is_orphan = self._was_asked = False
         self._tasks: list[asyncio.Task[None]] = []
         timeout = config.heartbeat_timeout
         placement = Placement(host=self._name, address=address, store_host=address, store_port=0)
@@ -112,8 +109,9 @@ class Member:
             timeout=timeout,
             lender=self._lender,
             hears_coordinator=lambda: self._line.silence < timeout,
-            records=self._records,
+            records=lambda step: self._vigil.records(step),
         )
+        self._vigil: Vigil = Vigil(agent, rendezvous, self._line, self._neighbours)
         self._adoption = Adoption(agent, self._neighbours, self._lender)
         self._evidence = Evidence(agent, self._line.send_aside)
         agent.fetch, agent.share_evidence = self._adoption.start, self._evidence.on_fault
@@ -127,7 +125,10 @@ class Member:
             self.agent.is_essential = self._office is not None
         else:
             self._store.start()  # So that a new coordinator need not wait for torch to load.
-        self._tasks = [background(self._line.run()), background(self._mind_silence())]
+        self._tasks = [
+            background(self._line.run()),
+            background(self._vigil.run(lambda: self._election.problem)),
+        ]
 
     def _send(self, message: FromHost) -> None:
         if isinstance(message, Available):
@@ -159,6 +160,7 @@ class Member:
         match frame:
             case Venue():
                 self._venue, self._neighbours.token = frame, frame.token
+                self._vigil.coordinator = frame.coordinator
                 self._evidence.shares_folder = frame.folder in ("", self._journal.folder_id)
             case Refusal(reason):
                 self.agent.on_order(End(2, f"The job has refused this host: {reason}.", alone=True))
@@ -167,7 +169,7 @@ class Member:
 
     def on_order(self, order: ToHost) -> None:
         agent, venue = self.agent, self._venue
-        if self._is_orphan or venue is None:
+        if self._vigil.has_given_up or venue is None:
             return
         if isinstance(order, Begin | Fence | Dismiss):
             self._adoption.cancel()
@@ -191,7 +193,10 @@ class Member:
         config = self._config
         rules = replace(config.rules, host_timeout=self._rendezvous.host_timeout, home=self._name)
         hub = Hub(
-            Coordinator(rules, ledger), time.monotonic(), office=number or 0, durable=number is not None
+            Coordinator(rules, ledger),
+            time.monotonic(),
+            office=number or time.time_ns(),
+            durable=number is not None,
         )
         charter = charter or Charter(secrets.token_hex(), self._settings)
         port = self._store.port or self._store.start()
@@ -237,74 +242,6 @@ class Member:
             self._office.end(End(1, f"The job's store keeps ending, last with status {status}."))
         elif self._office is not None:
             self._office.move_store(self._store.start())
-
-    # Without a coordinator.
-
-    async def _mind_silence(self) -> None:
-        timeout, host, line = self._config.heartbeat_timeout, self.agent.host, self._line
-        while True:
-            await asyncio.sleep(timeout / 10)
-            if line.silence < timeout:
-                continue
-            answers = self._neighbours.answers()
-            answers.pop(self._venue.coordinator if self._venue else "", None)
-            outlook = Outlook(
-                silence=line.silence,
-                has_met=line.uplink.session != NO_SESSION,
-                is_refused=line.is_refused,
-                stalled=line.silence if host.is_waiting else self._stalled_for(),
-                neighbours=[pong and pong.hears_coordinator for pong in answers.values()],
-            )
-            if host.is_done and line.silence > 5 * timeout:
-                return self.agent.on_order(End(0))
-            if is_orphaned(
-                outlook, timeout, self._rendezvous.host_timeout, is_replaceable=self._rendezvous.uses_etcd
-            ):
-                return self.agent.on_order(await self._end_as_orphan(outlook))
-
-    def _stalled_for(self) -> float:
-        """Since when the workers here have waited for the same operations, as far as calls show."""
-        tails, now = (
-            [self.agent.workers.tail(process, 16) for process in self.agent.workers.seated()],
-            time.monotonic(),
-        )
-        is_waiting = any(record.finished_ns is None for tail in tails for record in tail.records)
-        if not is_waiting or [tail.end for tail in tails] != self._last_operations[0]:
-            self._last_operations = [tail.end for tail in tails], now
-        return now - self._last_operations[1]
-
-    async def _end_as_orphan(self, outlook: Outlook) -> End:
-        where = ", ".join(f"{host}:{port}" for host, port in self._rendezvous.endpoints)
-        if self._rendezvous.uses_etcd or self._venue is None:
-            problem = f": {self._election.problem}" if self._election.problem else ""
-            return End(
-                1,
-                f"No coordinator answered through {where} for {outlook.silence:.0f} s{problem}.",
-                alone=True,
-            )
-        host, coordinator = self.agent.host, self._venue.coordinator
-        if host.is_done:
-            return End(0)
-        self._is_orphan, saved = True, ""
-        if host.place is not None and host.enlisted and outlook.is_certain:
-            before = host.place.neighbours.get((host.place.node - 1) % self._config.nodes)
-            if before is not None and before.host == coordinator:  # It has the mirror of the lost host.
-                saved = await rescue(self.agent, self._neighbours, coordinator)
-            else:
-                await until(lambda: self._was_asked, 5 * self._config.heartbeat_timeout)
-                await asyncio.sleep(0.2)  # For the answer to leave.
-        reason = (
-            f"Host {coordinator}, which has the coordinator and the embedded store at {where}, is lost or out of "
-            f"reach. {saved} With --rdzv-backend etcd a job survives the loss of any host."
-        )
-        return End(1, " ".join(reason.split()), alone=not outlook.is_certain)
-
-    def _records(self, step: int) -> SeatRecords:
-        place = self.agent.host.place
-        if not self._is_orphan or place is None:
-            return SeatRecords({}, {})
-        self._was_asked = True
-        return SeatRecords(records_in(self.agent.workers.memory, step), place.neighbours)
 
     async def close(self, end: End | None) -> None:
         """The workers have ended. `end` is None if the launcher failed."""

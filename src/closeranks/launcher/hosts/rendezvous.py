@@ -73,7 +73,9 @@ def read(
         raise LaunchError("only --rdzv-backend etcd takes several endpoints")
     if not all(port for _, port in endpoints):
         raise LaunchError("the hosts of a job cannot meet on port 0. Name a port.")
-    files = {name: Path(options[name]) for name in ("cacert", "cert", "key") if name in options}
+    files: dict[str, Path] = {
+        name: Path(options[name]) for name in ("cacert", "cert", "key") if name in options
+    }
     for name, path in files.items():
         if not path.is_file():
             raise LaunchError(f"--rdzv-conf {name}={path}: there is no such file")
@@ -81,6 +83,7 @@ def read(
         uses_etcd=backend == "etcd",
         endpoints=endpoints,
         node=node_rank,
+        endpoint_leads=backend == "c10d",
         local_addr=local_addr,
         host_timeout=host_timeout or _join_timeout(options),
         key_prefix=options.get("key_prefix", "/closeranks").rstrip("/"),

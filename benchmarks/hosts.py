@@ -1,0 +1,64 @@
+"""How long a lost host stops a job: real agents on loopback, three hosts of one rank, and a spare host.
+
+    python -m benchmarks.hosts [--layout ddp|fsdp] [--megabytes 0] [--losses 2]
+
+A host is frozen whole in the middle of a step, which to the others is a silent loss. The clock stops when every
+rank has committed a step again. The host then returns, and is the spare for the next loss. Beside it stands the time
+that the transport takes to move one rank's state once, over TCP into fresh memory.
+"""
+
+import argparse
+import signal
+import tempfile
+import time
+from pathlib import Path
+
+from closeranks.transport import Endpoint, SharedMemory
+from tests.hosts.harness import TIMEOUT, Job
+
+
+def time_to_move(size: int) -> float:
+    with Endpoint(token="benchmark") as owner, Endpoint(token="benchmark", listen=False) as reader:
+        region = owner.register(SharedMemory(size, populate=True))
+        began = time.monotonic()
+        reader.connect(owner.address, tcp=True).read(SharedMemory(size), region.descriptor).wait()
+        return time.monotonic() - began
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--layout", choices=["ddp", "fsdp"], default="ddp")
+    parser.add_argument("--megabytes", type=int, default=0, help="Further weights in the model.")
+    parser.add_argument("--losses", type=int, default=2)
+    args = parser.parse_args()
+    size = max(1, (args.megabytes << 20) // (3 if args.layout == "fsdp" else 1))
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Job(Path(folder), "train.py", args.layout, f"--ballast={args.megabytes}") as job,
+    ):
+        job.allow(0)
+        for node in range(4):
+            job.start(node)
+        for loss in range(args.losses):
+            step = 4 * (loss + 1)
+            job.wait_for("spare_host_ready", loss + 1)
+            job.run_to(step)
+            victim, began = job.holder(1 + loss % 2), time.time()
+            victim.signal_all(signal.SIGSTOP)
+            job.allow(step + 1)
+            recovery = job.wait_for("recovered", loss + 1)
+            job.run_to(step + 2)
+            again = [e.time for e in job.log("committed") if e.step == recovery["step"] and e.time > began]
+            noticed = job.events("fault")[-1]["time"] - began
+            print(
+                f"{args.layout}, {size >> 20} MB a rank: noticed after {noticed:.2f} s, running after "
+                f"{recovery['time'] - began:.2f} s, next commit after {max(again) - began:.2f} s; "
+                f"{recovery['repeated_steps']} steps repeated"
+            )
+            victim.signal_all(signal.SIGCONT)
+    move = time_to_move(size)
+    print(f"target: {TIMEOUT:g} s + 1 s + {move:.2f} s to move the state = {TIMEOUT + 1 + move:.2f} s")
+
+
+if __name__ == "__main__":
+    main()
