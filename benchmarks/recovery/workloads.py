@@ -28,6 +28,7 @@ parser.add_argument("folder", type=Path)
 parser.add_argument("--batch", type=int, default=1)
 parser.add_argument("--beside-stock", action="store_true")
 parser.add_argument("--realistic", action="store_true")
+parser.add_argument("--padded", action="store_true", help="A tiny model, and a sleep of 100 ms in each step.")
 args = parser.parse_args()
 log = os.open(args.folder / "steps.jsonl", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
 if args.realistic:
@@ -42,6 +43,16 @@ if args.realistic:
 
         def forward(self, windows):
             return self.model(windows, labels=windows).loss
+
+elif args.padded:
+
+    class GPT(torch.nn.Embedding):
+        def __init__(self):
+            super().__init__(256, 128)
+
+        def forward(self, windows):
+            time.sleep(0.1)
+            return super().forward(windows).square().mean()
 
 
 def loader_of(rank, size):
@@ -106,7 +117,6 @@ def torchft():
     inner = torch.optim.AdamW(net.parameters())
     second = timedelta(seconds=1)
     is_tuned = args.contender == "torchft-tuned"
-    timeouts = dict.fromkeys(["timeout", "quorum_timeout", "connect_timeout"], second) if is_tuned else {}
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
 
     def load(state):
@@ -124,7 +134,7 @@ def torchft():
         store_port=store.port,
         replica_id=f"replica{rank}",
         hostname="127.0.0.1",
-        **timeouts | ({"quorum_timeout": timedelta(seconds=60)} if is_tuned else {}),
+        **({"timeout": second} if is_tuned else {}),
     )
 
     class Tolerant(torchft.DistributedDataParallel):

@@ -195,6 +195,8 @@ def subgroups_and_their_options(device):
 
 @scenario
 def bad_arguments(device):
+    with pytest.raises(ValueError, match="cannot reduce"):
+        dist.all_reduce(torch.ones(1, dtype=torch.int16))
     with pytest.raises(ValueError, match="4 ranks with 3 elements"):
         dist.all_gather_into_tensor(torch.empty(11, device=device), torch.empty(3, device=device))
     with pytest.raises(ValueError, match="list of 4 tensors"):

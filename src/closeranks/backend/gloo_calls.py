@@ -21,6 +21,11 @@ from closeranks.backend.operations import Kind, Operation
 from closeranks.backend.reductions import finish, is_scaled_sum, prescaled, reduce_rows
 from closeranks.backend.tensors import fill, packed
 
+_REDUCIBLE = frozenset(
+    getattr(torch, name)
+    for name in ("float64", "float32", "float16", "bfloat16", "int64", "int32", "int8", "uint8", "bool")
+)
+
 
 class Call(NamedTuple):
     handles: Sequence[Any]
