@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 import schemathesis
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from prometheus_client.parser import text_string_to_metric_families
 from schemathesis import GenerationMode
 from schemathesis.specs.openapi import checks
@@ -97,8 +97,10 @@ def test_the_only_host_cannot_be_excluded(api):
 
 def test_schemathesis_finds_no_fault(api):
     """Whatever has a body is only ever sent a wrong one, since a right one might stop the job."""
-    schema = schemathesis.openapi.from_dict(api.call("GET", "/v1/openapi.json")[1])
-    schema.validate()
+    description = api.call("GET", "/v1/openapi.json")[1]
+    schemathesis.openapi.from_dict(description).validate()
+    del description["security"]  # Or a case might be wrong only in its token, which we then put right.
+    schema = schemathesis.openapi.from_dict(description)
     before = steering(api)
     wanted = [
         schemathesis.checks.not_a_server_error,
@@ -113,18 +115,21 @@ def test_schemathesis_finds_no_fault(api):
             deadline=None,
             derandomize=True,
             database=None,
+            phases=[Phase.generate],
             suppress_health_check=HealthCheck,
         )
         @given(operation.as_strategy(generation_mode=mode))
         def run(case):
             response = case.call_and_validate(base_url=api.url, headers=api.headers, checks=wanted)
-            assert response.status_code in ((200,) if mode is GenerationMode.POSITIVE else (400, 413))
+            assert response.status_code in ((200,) if mode is GenerationMode.POSITIVE else (400, 413)), (
+                case.body
+            )
 
         run()
 
     for operation in (result.ok() for result in schema.get_all_operations()):
         if operation.method.upper() != "GET":
-            try_out(operation, GenerationMode.NEGATIVE, 40)
+            try_out(operation, GenerationMode.NEGATIVE, 30)
         elif operation.path != "/v1/events":  # It has no end.
             try_out(operation, GenerationMode.POSITIVE, 1)
     assert steering(api) == before

@@ -58,7 +58,7 @@ _PROBLEMS_WITH_BODY = {
 
 
 def openapi() -> dict[str, Any]:
-    types = [Problem, *REQUESTS.values(), *(route.answer for route in ROUTES if route.answer)]
+    types: list[type] = [Problem, *REQUESTS.values(), *(route.answer for route in ROUTES if route.answer)]
     references, schemas = msgspec.json.schema_components(types, ref_template="#/components/schemas/{name}")
     contents = {kind: {JSON: {"schema": schema}} for kind, schema in zip(types, references, strict=True)}
     return {

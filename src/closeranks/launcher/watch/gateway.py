@@ -12,6 +12,7 @@ import subprocess
 import sys
 import threading
 from contextlib import suppress
+from functools import partial
 
 import msgspec
 
@@ -104,7 +105,7 @@ class Gateway:
     async def close(self) -> None:
         """Let the event streams deliver the job's last event, and take the address away."""
         for name in (files.ADDRESS, files.TOKEN):
-            self._journal.later(lambda name=name: (self._folder / name).unlink(missing_ok=True))
+            self._journal.later(partial((self._folder / name).unlink, missing_ok=True))
         if (writer := self._writer) is not None:
             written = threading.Event()
             self._journal.later(written.set)
@@ -121,7 +122,8 @@ def _listen(host: str, port: int) -> socket.socket:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         return socket.create_server((host, port), family=family, backlog=1024)
     except (OSError, UnicodeError, TypeError) as error:
-        why = os.strerror(error.errno) if isinstance(error, OSError) and (error.errno or 0) > 0 else error
+        number = getattr(error, "errno", None) or 0
+        why = os.strerror(number) if number > 0 else error
         raise LaunchError(f"--http-address: cannot listen on {host}:{port}: {why}") from None
 
 

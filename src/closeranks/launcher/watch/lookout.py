@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from closeranks.control.messages import Paused, Traits, Upward, Vacate
-from closeranks.diagnosis.pace.stopwatch import Stopwatch
+from closeranks.diagnosis.pace.stopwatch import Sample, Stopwatch
 from closeranks.diagnosis.stacks import current_site
 from closeranks.launcher.process import Process
 from closeranks.launcher.watch import posts
@@ -94,6 +94,9 @@ class Lookout:
         self._is_closed = False
         self._unread: list[Process] = []
         self._pulses: list[Pulse] = []
+        self._report_due = 0.0
+        self._held: dict[int, list[Sample]] = {}
+        """By pid, the samples that wait for the next report."""
 
     def _follow(self, process: Process) -> _Followed:
         if process.number not in self._followed:
@@ -111,7 +114,7 @@ class Lookout:
             case Closed():
                 followed.activity = Activity.CLOSED
                 if not self._is_closed:  # A last look, since the workers may exit before the next.
-                    self._is_closed, self._due = True, 0.0
+                    self._is_closed, self._due, self._report_due = True, 0.0, 0.0
                     while self.look(time.monotonic()):
                         pass
             case Traits():
@@ -143,7 +146,13 @@ class Lookout:
             if self._unread and time.monotonic() > deadline:
                 return True
         pulses, self._pulses = self._pulses, []
-        self._report(self._sighting(pulses))
+        for pulse in pulses:
+            pulse.samples = self._held.get(pulse.pid, []) + pulse.samples
+        if now < self._report_due:
+            self._held = {pulse.pid: pulse.samples for pulse in pulses}
+        else:
+            self._held, self._report_due = {}, now + posts.report_seconds(agent.config.nodes) - _LOOK_SECONDS
+            self._report(self._sighting(pulses))
         return False
 
     def _sighting(self, pulses: list[Pulse]) -> posts.Sighting:

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from closeranks.launcher.agent import Agent
 
 _EVIDENCE_SECONDS = 3.0
-_JUDGE_SECONDS = 0.05
+_SILENT_SECONDS = 3.0
 _REMIND_SECONDS = 2.0
 _STACK_LINES = 30
 
@@ -93,8 +93,9 @@ class Overseer:
             if pulse.step >= 0 or pulse.samples:
                 self.training_since = self.training_since or now
         if now >= self._judge_at:  # With many hosts, not after each one's report.
-            self._judge_at = now + _JUDGE_SECONDS
-            self.view.forget_silent(now)
+            interval = posts.report_seconds(self._agent.config.nodes)
+            self._judge_at = now + interval / 4
+            self.view.forget_silent(now - max(_SILENT_SECONDS, 3 * interval))
             if self.leaving and self._reminder is not None and now >= self._reminder[0]:
                 self._insist(*self._reminder[1:])
             self._judge_stragglers()

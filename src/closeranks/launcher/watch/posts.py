@@ -9,6 +9,11 @@ from closeranks.launcher.watch.settings import Policy
 from closeranks.recorder import Recording
 
 
+def report_seconds(hosts: int) -> float:
+    """How often each host reports. The overseer hears at most 200 reports a second."""
+    return max(0.2, hosts / 200)
+
+
 class Activity(StrEnum):
     SET_UP = "set_up"
     TRAINING = "training"
@@ -44,7 +49,7 @@ class Pulse(Struct, kw_only=True, omit_defaults=True):
 
 
 class Sighting(Post, kw_only=True):
-    """All that a host reports, a few times a second."""
+    """All that a host reports, again and again."""
 
     term: int = 0
     pulses: list[Pulse] = []

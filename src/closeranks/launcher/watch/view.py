@@ -6,8 +6,6 @@ from typing import Literal
 
 from closeranks.launcher.watch.posts import Activity, Pulse, Sighting
 
-_STALE_SECONDS = 3.0
-
 State = Literal["set_up", "training", "unprotected", "recovering", "closed", "ended", "gone"]
 _REASONS: dict[State, str] = {
     "set_up": "The job is in its set-up, where it cannot recover. Try again once it trains.",
@@ -50,8 +48,8 @@ class View:
         self.last_holders |= {pulse.rank: Holder(host, pulse) for pulse in sighting.pulses}
         self._is_closed |= any(pulse.activity is Activity.CLOSED for pulse in sighting.pulses)
 
-    def forget_silent(self, now: float) -> None:
-        for host in [host for host, heard in self._heard.items() if now - heard > _STALE_SECONDS]:
+    def forget_silent(self, since: float) -> None:
+        for host in [host for host, heard in self._heard.items() if heard < since]:
             del self.hosts[host], self._heard[host]
 
     def holders(self) -> dict[int, Holder]:

@@ -5,6 +5,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -119,8 +120,8 @@ class Watch:
         status, pace = self._steering.status(), self._overseer.pace(with_heat_map=True)
         if self._end is not None:
             status.state, status.exit_code, status.reason = "ended", self._end.exit_code, self._end.reason
-        encoded = {files.STATUS: msgspec.json.encode(status), files.PACE: msgspec.json.encode(pace)}
-        journal.later(lambda: [files.replace(folder / name, data) for name, data in encoded.items()])
+        for name, document in ((files.PACE, pace), (files.STATUS, status)):
+            journal.later(partial(files.replace, folder / name, msgspec.json.encode(document)))
 
     async def close(self) -> None:
         """After the job's last event."""
