@@ -8,3 +8,7 @@ def default_group() -> dist.ProcessGroup:
     if group is None:
         raise RuntimeError("groups need a running job: call cr.init() or init_process_group() first")
     return group
+
+
+def default_group_if_any() -> dist.ProcessGroup | None:
+    return dist.group.WORLD

@@ -5,13 +5,15 @@ from collections.abc import Sequence
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
+from closeranks._compat.default_group import default_group_if_any
+
 
 def is_default(group: dist.ProcessGroup) -> bool:
-    return distributed_c10d._world.default_pg is group
+    return default_group_if_any() is group
 
 
 def rank_in_default_group() -> int:
-    default = distributed_c10d._world.default_pg
+    default = default_group_if_any()
     return 0 if default is None else default.rank()
 
 

@@ -13,9 +13,8 @@ from torch import Tensor
 from torch._C import _distributed_c10d as native
 from torch.distributed import distributed_c10d as c10d
 
-from closeranks._compat.default_group import default_group
-
 from closeranks._compat.compiler import never_compiled
+from closeranks._compat.default_group import default_group
 
 _NAME = "closeranks_solo"
 _BACKEND = "solo"

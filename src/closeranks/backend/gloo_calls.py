@@ -65,6 +65,8 @@ class GlooCalls:
     _reduce = _all_reduce
 
     def _reduce_one(self, op: Operation, tensor: Tensor, timeout: timedelta) -> Call:
+        if tensor.dtype not in _REDUCIBLE:  # Gloo would find out later, which looks like a fault.
+            raise ValueError(f"{op.kind}: Gloo cannot reduce {tensor.dtype}")
         private = [prescaled(tensor.detach(), op.reduction)]
         reduction = dist.ReduceOp.SUM if is_scaled_sum(op.reduction) else op.reduction
         options = options_for(op.kind, timeout, root=op.root, reduction=reduction)

@@ -26,7 +26,7 @@ class Demo:
         (self.folder / "text.txt").write_bytes(self.text)
         fatal_step = self.steps // 2
         console.print(
-            f"A small GPT trains for {self.steps} steps on {RANKS} ranks, on {len(self.text):,} bytes of text."
+            f"A small GPT learns {len(self.text):,} bytes of text, in {self.steps} steps on {RANKS} ranks."
         )
         console.print("\nFirst, undisturbed.", style="bold")
         calm = self._train(console, "undisturbed")

@@ -107,9 +107,9 @@ class Drill:
         if again is None or (difference := first_difference(calm, again)):
             cause = "The second run failed." if again is None else str(difference)
             say(
-                f"The script is not deterministic by itself, so a drill can prove nothing. {cause} Seed every "
-                "generator, use torch.use_deterministic_algorithms(True) on a GPU, and do not resume from a "
-                "checkpoint."
+                f"The script is not deterministic by itself, so a drill can prove nothing. {cause} Seed "
+                "every generator, use torch.use_deterministic_algorithms(True) on a GPU, and do not resume "
+                "from a checkpoint."
             )
             return 2
         steps = max(step for step, _ in calm) - min(step for step, _ in calm)

@@ -29,7 +29,7 @@ def _digest(value: Any) -> str:
 
 
 class DigestLog:
-    """Appends a line for each step to the rank's file. A repeated step's later line is the one that counts."""
+    """Appends a line for each step to the rank's file. Of a repeated step, the later line counts."""
 
     def __init__(self, folder: Path, rank: int) -> None:
         self._path = folder / f"rank{rank}.jsonl"

@@ -202,7 +202,7 @@ def _unwrapped(name: Any, value: Any) -> tuple[Any, bool | None]:
     value = value if declared is None else value.value
     if not all(callable(getattr(value, method, None)) for method in ("state_dict", "load_state_dict")):
         raise TypeError(
-            f"state[{name!r}] is of type {type(value).__name__}, which cannot be saved: it needs state_dict and "
-            "load_state_dict."
+            f"state[{name!r}] is of type {type(value).__name__}, which cannot be saved: it needs "
+            "state_dict and load_state_dict."
         )
     return value, declared

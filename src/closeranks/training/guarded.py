@@ -351,8 +351,8 @@ class GuardedLoop(Loop):
             return
         if step._stage is Stage.LEFT and self._pause is None:
             self._say_once(
-                "a collective between two `with step:` blocks raises when a rank is lost, and that costs this "
-                "rank its seat too. Put it inside the block, or inside `with job.pause(...):`."
+                "a collective between two `with step:` blocks raises when a rank is lost, and that costs "
+                "this rank its seat too. Put it inside the block, or inside `with job.pause(...):`."
             )
         if not step.committed:
             return
@@ -375,8 +375,8 @@ class GuardedLoop(Loop):
         is_ours = self.stepping or any(entry.value is optimizer for entry in self.state.optimizers)
         if not is_ours and optimizer.state and not self.is_paused:
             self._say_once(
-                f"an optimizer ({type(optimizer).__name__}) steps in the loop but is not in state=. Unless an "
-                "entry saves it, a recovery loses its state."
+                f"an optimizer ({type(optimizer).__name__}) steps in the loop but is not in state=. Unless "
+                "an entry saves it, a recovery loses its state."
             )
 
     def _say_once(self, text: str) -> None:
