@@ -68,8 +68,8 @@ def report(stock, ours):
         for name in timed[0]["spent"]
     }
     print("  CPU time of a snapshot: " + ", ".join(f"{name} {s * 1e3:.1f} ms" for name, s in spent.items()))
-    if memcpy := memory["memcpy"]:
-        print(f"  {sum(spent.values()) / memcpy:.2f} times a memcpy of the shard ({memcpy * 1e3:.1f} ms)")
+    for how, memcpy in memory["memcpys"].items():
+        print(f"  {sum(spent.values()) / memcpy:.2f} times a memcpy {how} ({memcpy * 1e3:.1f} ms)")
     print(f"  host memory: {memory['held'] / shard:.2f} times the shard")
     if peak := sizes["device_peak"]:
         print(f"  device memory: {peak / 1e6:.0f} MB, stock {stock['sizes'][0]['device_peak'] / 1e6:.0f} MB")

@@ -82,10 +82,11 @@ def train(model, optimizer, device):
 
 def log_sizes(model, optimizer):
     moments = [value for state in optimizer.state.values() for value in state.values() if value.dim()]
+    shard = [tensor.detach().to_local() for tensor in (*model.parameters(), *moments)]
     log(
         "sizes",
         parameters=sum(parameter.numel() for parameter in model.parameters()),
-        shard=(shard := sum(tensor.to_local().nbytes for tensor in (*model.parameters(), *moments))),
+        shard=sum(tensor.nbytes for tensor in shard),
         device_peak=torch.cuda.max_memory_allocated() if ON_GPU else 0,
     )
     return shard
@@ -171,13 +172,23 @@ def cpu_time_of(owner, *names):
     return total
 
 
-def memcpy_seconds(size):
-    source, target, times = torch.ones(size, dtype=torch.uint8), torch.ones(size, dtype=torch.uint8), []
+def memcpy_seconds(sources):
+    targets, times = [source.clone() for source in sources], []
     for _ in range(5):
+        dist.barrier()  # The ranks share the memory bus, as they do in a snapshot.
         started = time.thread_time()
-        ctypes.memmove(target.data_ptr(), source.data_ptr(), size)
+        for target, source in zip(targets, sources, strict=True):
+            ctypes.memmove(target.data_ptr(), source.data_ptr(), source.nbytes)
         times.append(time.thread_time() - started)
     return sorted(times)[2]
+
+
+def memcpys(shard):
+    """libc bypasses the cache for one very large block, and not for a tensor of a few megabytes."""
+    if ON_GPU:
+        return {}
+    block = torch.cat([tensor.flatten() for tensor in shard])
+    return {"tensor by tensor": memcpy_seconds(shard), "as one block": memcpy_seconds([block])}
 
 
 def snapshot_bytes():
@@ -197,7 +208,7 @@ def ours():
         with step:
             if step.index == last and not step.attempt:
                 shard = log_sizes(model, optimizer)
-                log("memory", held=snapshot_bytes(), memcpy=0 if ON_GPU else memcpy_seconds(shard))
+                log("memory", held=snapshot_bytes(), memcpys=memcpys(shard))
                 # Once this step's snapshot is whole, as stock's checkpoint is: both then repeat one step.
                 job._loop._keeper.before_vote(is_spoiled=False)
                 dist.barrier(group=job.groups.world)

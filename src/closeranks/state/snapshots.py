@@ -19,7 +19,7 @@ from torch import Tensor
 from closeranks.state import snapshots_memory
 from closeranks.state.codec import Outline, flatten
 from closeranks.state.protected import ProtectedState, Small
-from closeranks.state.snapshots_contents import steady_contents
+from closeranks.state.snapshots_contents import AlreadyInPlace, steady_contents
 from closeranks.state.snapshots_memory import Shelf
 
 FORMAT_VERSION = 1
@@ -224,7 +224,8 @@ class Snapshots:
         index = msgspec.msgpack.decode(contents[start:], type=_Index)
         tensors = state.room_for(index.outline)
         snapshots_memory.copy(tensors, shelf.views(index.outline.layouts))
-        state.restore_bulk(index.outline, tensors)
+        with AlreadyInPlace():
+            state.restore_bulk(index.outline, tensors)
         return index.small
 
     def discard(self, step: int) -> None:

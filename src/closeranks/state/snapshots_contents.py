@@ -1,13 +1,12 @@
-"""Large state in a form that another thread can read while the step runs.
-
-Taking it apart costs tens of microseconds a tensor. On the step's own thread a device would idle meanwhile.
-"""
+"""Large state on its way into a snapshot and back, without the costs that DTensors have apiece."""
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from closeranks._compat.dtensors import local_of
+from closeranks._compat.dtensors import is_dtensor, local_of
 from closeranks.state import codec
 from closeranks.state.entries import ModuleEntry, OptimizerEntry
 from closeranks.state.protected import ProtectedState
@@ -17,7 +16,10 @@ _PLAIN = (int, float, bool, str, type(None))
 
 
 def steady_contents(state: ProtectedState) -> dict[str, Any]:
-    """What `ProtectedState.bulk` flattens, with the live tensors, in containers that nothing else changes."""
+    """What `ProtectedState.bulk` flattens, with the live tensors, in containers that nothing else changes.
+
+    Another thread can then take it apart. On the step's own thread a device would idle meanwhile.
+    """
     contents = {}
     for name, entry in state.entries.items():
         if isinstance(entry, ModuleEntry):
@@ -53,3 +55,24 @@ def _private(value: Any) -> Any:
 def _rebuilt(value: Any) -> Any:
     outline, tensors = codec.flatten(value)
     return codec.rebuild(outline.tree, tensors)
+
+
+class AlreadyInPlace(TorchFunctionMode):
+    """Skips the copy of a DTensor onto itself, which is what `load_state_dict` does after a restore.
+
+    A newcomer would spend ten milliseconds on each shape, to work out how that copy is sharded.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.copy_ and len(args) == 2 and all(map(is_dtensor, args)) and _are_one(*args):
+            torch.autograd.graph.increment_version(args[0])
+            return args[0]
+        return func(*args, **(kwargs or {}))
+
+
+def _are_one(*pair: Any) -> bool:
+    first, second = (
+        (t.device_mesh, t.placements, t.shape, t.dtype, local_of(t).data_ptr(), local_of(t).stride())
+        for t in pair
+    )
+    return first == second
