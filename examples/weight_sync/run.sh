@@ -11,6 +11,6 @@ python "$here/generator.py" "$channel" --name "generator B" --background --tcp &
 second=$!
 trap 'kill $first $second 2>/dev/null || true; rm -rf "$channel"' EXIT
 
-torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 "$here/trainer.py" "$channel"
+closeranks run --nproc-per-node 2 "$here/trainer.py" "$channel"
 wait $first
 wait $second

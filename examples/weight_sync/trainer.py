@@ -1,6 +1,6 @@
 """A sharded trainer that teaches a Hugging Face model a new colour for each version, and publishes it.
 
-torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 trainer.py /tmp/policy
+closeranks run --nproc-per-node 2 trainer.py /tmp/policy
 """
 
 import argparse
@@ -9,7 +9,6 @@ import time
 
 import torch
 import torch.distributed as dist
-from torch.distributed.fsdp import fully_shard
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import closeranks as cr
@@ -45,12 +44,12 @@ def main():
     if torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"]):
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    groups = cr.Grid(dp=dist.get_world_size()).groups()
+    dist.init_process_group("closeranks")
+    groups = cr.Grid(dp=dist.get_world_size()).groups(device_type=device.type)
 
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32).to(device)
-    fully_shard(model, mesh=groups.fsdp_mesh(device_type=device.type))
+    cr.shard(model, groups=groups)
     optimizer = torch.optim.Adam(model.parameters(), lr=options.lr, betas=(0.0, 0.99))
 
     with cr.weights.Publisher(options.channel, groups=groups, dtype=torch.bfloat16) as publisher:
