@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.hosts.network import SCRIPTS, Machine, free_port
+from tests.hosts.network import SCRIPTS, Machine, die_with_parent, free_port
 from tests.recovery import harness
 
 TIMEOUT = 3.0
@@ -35,6 +35,7 @@ class Agent:
                 stdout=output,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
+                preexec_fn=die_with_parent,
             )
 
     @property

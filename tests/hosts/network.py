@@ -1,8 +1,10 @@
 """Hosts in network namespaces of the test's own, joined by a bridge in one more. Nothing leaves them."""
 
+import ctypes
 import os
 import secrets
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -15,12 +17,18 @@ from tests.recovery.harness import wait_until
 
 SCRIPTS = Path(__file__).parent / "scripts"
 SWITCH_ADDRESS = "10.213.0.250"
+_LIBC, _PR_SET_PDEATHSIG = ctypes.CDLL(None), 1
 
 
 def require(*programs):
     for program in programs:
         if shutil.which(program) is None:
             pytest.skip(f"needs {program} (Debian's iproute2, nftables and etcd-server)")
+
+
+def die_with_parent():
+    """For `preexec_fn`, so that a test run that is killed leaves no process."""
+    _LIBC.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def free_port():
@@ -139,7 +147,9 @@ class Etcd:
             }
             command = [*self._machine.prefix, "etcd", *(f"--{key}={value}" for key, value in flags.items())]
             with (self._folder / f"{number}.log").open("w") as log:
-                self.members.append(subprocess.Popen(command, stdout=log, stderr=log))
+                self.members.append(
+                    subprocess.Popen(command, stdout=log, stderr=log, preexec_fn=die_with_parent)
+                )
         try:
             for number in range(len(self.members)):
                 log = self._folder / f"{number}.log"

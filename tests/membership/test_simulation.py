@@ -41,8 +41,8 @@ def test_it_catches_a_verdict_that_ignores_who_has_committed(monkeypatch):
 
 
 def test_it_catches_a_lease_that_outlasts_the_timeout(monkeypatch):
-    def echo(session, received, lease_until, in_doubt=False):
-        return sessions.Echo(session, received, lease_until + 1, in_doubt)
+    def echo(session, received, lease_until, *more):
+        return sessions.Echo(session, received, lease_until + 1, *more)
 
     monkeypatch.setattr(hub, "Echo", echo)
     with pytest.raises(ViolationError, match="two holders"):

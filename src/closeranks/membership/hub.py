@@ -63,8 +63,8 @@ class Hub:
     def _on_beat(self, host: str, member: _Member, beat: Beat, now: float) -> Outgoing:
         session, stream = member.session, member.stream
         if beat.session != session:
-            return [(host, Echo(session, 0, _NEVER))]
-        member.heard, member.heard_at = self._clock, now
+            return [(host, Echo(session, 0, _NEVER, now))]
+        member.heard, member.heard_at = self._clock, max(member.heard_at, beat.stamp)
         if beat.unreachable or host in self._complaints:
             known = self._complaints.pop(host, {})
             if beat.unreachable:
@@ -74,7 +74,7 @@ class Hub:
         lease = self._timeout - (now - self._all_heard_at if in_doubt else 0)
         lease_until = beat.sent_at + lease if self.coordinator.holds(host) else _NEVER
         again = [(host, Command(session, *command)) for command in stream.acknowledge(beat.received)]
-        return [(host, Echo(session, stream.received, lease_until, in_doubt)), *again]
+        return [(host, Echo(session, stream.received, lease_until, now, in_doubt)), *again]
 
     def tick(self, now: float) -> Outgoing:
         """Call this at least once in each `interval`. A longer gap is not held against any host."""

@@ -32,6 +32,8 @@ class _Packet(Struct, frozen=True, tag=True, omit_defaults=True):
 class Beat(_Packet, frozen=True):
     received: int
     sent_at: float
+    stamp: float
+    """That of the latest echo. It proves when the host was in touch, however long the beat was held up."""
     unreachable: tuple[str, ...] = ()
     """Neighbours that do not answer this host."""
 
@@ -42,6 +44,8 @@ class Echo(_Packet, frozen=True):
     received: int
     lease_until: float
     """On the host's own clock."""
+    stamp: float
+    """The time on the coordinator's."""
     in_doubt: bool = False
     """Another coordinator may have been elected."""
 
@@ -97,6 +101,7 @@ class Uplink:
         self.heard_at = now
         self.lease_until = float("-inf")
         self.in_doubt = False
+        self._stamp = 0.0
         self._stream: Stream[FromHost] = Stream()
 
     @property
@@ -104,7 +109,7 @@ class Uplink:
         return self._stream.is_flushed
 
     def beat(self, now: float, unreachable: tuple[str, ...] = ()) -> Beat:
-        return Beat(self.session, self._stream.received, now, unreachable)
+        return Beat(self.session, self._stream.received, now, self._stamp, unreachable)
 
     def send(self, message: FromHost) -> News:
         return News(self.session, self._stream.send(message), message)
@@ -113,13 +118,13 @@ class Uplink:
         """Whether a new session begins, in which the host must join."""
         if echo.session <= self.session:
             return False
-        self.session, self._stream = echo.session, Stream()
+        self.session, self._stream, self._stamp = echo.session, Stream(), echo.stamp
         return True
 
     def on_echo(self, echo: Echo, now: float) -> list[News]:
         if echo.session != self.session:
             return []
-        self.heard_at, self.in_doubt = now, echo.in_doubt
+        self.heard_at, self.in_doubt, self._stamp = now, echo.in_doubt, max(self._stamp, echo.stamp)
         self.lease_until = max(self.lease_until, echo.lease_until)
         return [News(self.session, *again) for again in self._stream.acknowledge(echo.received)]
 
