@@ -22,7 +22,7 @@ LAYOUTS = {
 }
 SLOWDOWNS = [(1.5, -1, 20), (5, -2, 85)]
 """A factor, a rank counted from the end, and the step at which it sets in."""
-STEPS, KILLS = 125, 5
+STEPS, KILLS = 125, 7
 
 
 def replacement(folder, layout):

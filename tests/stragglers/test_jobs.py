@@ -7,10 +7,17 @@ import sys
 import pytest
 
 from closeranks.diagnosis import diagnose_paths, render_html, render_text
+from tests.orchestration.api import Api
 from tests.recovery.harness import Run, wait_until
 from tests.stragglers.jobs import SCRIPTS, line_of, paced, trouble, undisturbed
 
 STEPS = "--steps=240"
+
+
+def rush(run):
+    """Skip the sleeps. Ranks then compete for the cores, and one may truly be slower than another."""
+    assert Api(run).call("PUT", "/v1/policy", {"stragglers": "off"})[0] == 200
+    (run.folder / "rush").touch()
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +37,7 @@ def troubled(tmp_path_factory):
         run.wait_for("recovered", 4)
         (folder / "next").touch()
         run.wait_for("slow_seat")
-        (folder / "rush").touch()
+        rush(run)
         return run.check_finished()
 
 
@@ -82,8 +89,8 @@ def test_in_a_grid_only_the_first_in_the_chain_is_evicted(tmp_path, axis):
         tmp_path / "a", *arguments, "--seconds=0.1", "--rush-at=rush", plan=plan, flags=flags, ranks=4
     ) as run:
         assert run.wait_for("recovered")["repeated_steps"] == 0
-        (run.folder / "rush").touch()
         if axis == "pp":  # Its stages have different weights, so the newcomer must get the right ones.
+            rush(run)
             assert run.check_finished().results() == undisturbed(tmp_path / "b", *arguments, ranks=4)
     assert run.lost_ranks() == [1]
 

@@ -7,6 +7,7 @@ import resource
 import secrets
 import socket
 import sys
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
@@ -26,6 +27,7 @@ _PATIENCE_SECONDS = 10.0
 _EVENT_POLL_SECONDS = 0.1
 _KEEP_ALIVE_POLLS = 100
 _NICENESS = 10
+_TURN_SECONDS = 0.01
 
 _Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
@@ -47,6 +49,7 @@ class Server:
         self._token, self._upstream = greeting.token.encode(), upstream
         self._events = Path(os.fsdecode(greeting.folder)) / "events.jsonl"
         self._openapi = msgspec.json.encode(openapi())
+        self._next_turn = {False: 0.0, True: 0.0}
         self._strangers: dict[object, asyncio.TimerHandle] = {}
         """Connections that have not shown the token yet, and when each will be closed."""
 
@@ -76,12 +79,20 @@ class Server:
         self._strangers[connection] = asyncio.get_running_loop().call_later(_PATIENCE_SECONDS, turn_away)
         return connection
 
+    async def _await_turn(self, has_token: bool) -> None:
+        """Answering a flood at full speed would take a core from the workers. Strangers queue apart."""
+        now = time.monotonic()
+        turn = max(self._next_turn[has_token], now)
+        self._next_turn[has_token] = turn + _TURN_SECONDS
+        await asyncio.sleep(turn - now)
+
     @web.middleware
     async def _guard(self, request: web.Request, handler: _Handler) -> web.StreamResponse:
         scheme, _, token = request.headers.get("Authorization", "").partition(" ")
-        if scheme.lower() != "bearer" or not secrets.compare_digest(
-            token.strip().encode(errors="replace"), self._token
-        ):
+        given = token.strip().encode(errors="replace") if scheme.lower() == "bearer" else b""
+        has_token = secrets.compare_digest(given, self._token)
+        await self._await_turn(has_token)
+        if not has_token:
             message = (
                 "Send the header `Authorization: Bearer TOKEN`, with the file `token` of the run folder."
             )
