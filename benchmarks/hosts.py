@@ -3,8 +3,8 @@
     python -m benchmarks.hosts [--layout ddp|fsdp] [--megabytes 0] [--losses 2]
 
 A host is frozen whole in the middle of a step, which to the others is a silent loss. It is replaced once
-every rank runs again. It then returns, and is the spare for the next loss. Beside that stands the time that the
-transport takes to move one rank's state once, over TCP into fresh memory.
+every rank runs again. It then returns, and is the spare for the next loss. Beside that stands the time that
+the transport takes to move one rank's state once, over TCP into fresh memory.
 """
 
 import argparse

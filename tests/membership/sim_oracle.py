@@ -22,11 +22,16 @@ class Oracle:
         self._require(holder is worker, f"seat {worker.rank} has two holders in term {worker.term}")
 
     def seated(self, agent, rank):
-        """A host whose lease runs may write checkpoints and publish weights for its seats."""
+        """A host whose lease runs may write checkpoints and publish weights for its seats.
+
+        A host that is lost and does not know it yet may still start workers, but only without a lease.
+        """
+        is_leased = agent.uplink.lease_until > self.world.now
         for other in self.world.agents:
             is_rival = other is not agent and other.is_alive and rank in other.host.roster.seats
-            has_lease = other.uplink.lease_until > self.world.now
-            self._require(not (is_rival and has_lease), f"seat {rank} has two holders, both with a lease")
+            if is_rival and other.uplink.lease_until > self.world.now:
+                is_outdated = not is_leased and agent.host.term < other.host.term
+                self._require(is_outdated, f"seat {rank} has two holders")
 
     def vote_passed(self, worker, motion, began):
         if motion.question is Question.OPEN:
