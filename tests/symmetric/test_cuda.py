@@ -80,7 +80,8 @@ def _zero_cta(device):
         communicator._library._backend.options.config.cta_policy == dist.ProcessGroupNCCL.NCCL_CTA_POLICY_ZERO
     )
     assert library.config.cta_policy == policy
-    assert len(communicator._window.data) == 64 << 10
+    has_multicast = communicator._library._backend.supports_tensor_alloc(communicator._device)
+    assert len(communicator._window.data) == 64 << 10 if has_multicast else communicator._window is None
     for shape, strided in (((0,), False), ((7,), True), ((40_003,), False), ((33, 129), True)):
         inputs = cases.numbers(group.rank(), (2, *shape), torch.bfloat16)
         for kind, reduction in (("all_gather_single", None), ("reduce_scatter_single", dist.ReduceOp.SUM)):
@@ -90,7 +91,7 @@ def _zero_cta(device):
     dist.destroy_process_group(group)
 
 
-def test_a_zero_cta_group_has_the_policy_and_gathers_through_its_window():
+def test_a_zero_cta_group_has_the_policy_and_a_window_where_the_gpu_allows_one():
     run_on("cuda", _zero_cta, 2)
 
 

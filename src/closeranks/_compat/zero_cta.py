@@ -20,6 +20,11 @@ def zero_cta_options(options: Any) -> Any:
     return options
 
 
+def can_make_window(library: DeviceLibrary, device: torch.device) -> bool:
+    """torch gives out NCCL's allocator only on a GPU that has multicast, which takes an NVSwitch."""
+    return bool(library._backend.supports_tensor_alloc(device))
+
+
 class Window:
     """Memory from NCCL's allocator, registered as symmetric. Making it is a collective.
 

@@ -9,6 +9,7 @@ from contextlib import suppress
 
 import torch
 
+from closeranks._compat.profiling import copy_through_torch, is_profiling
 from closeranks.backend.symmetric.board import MASK, POSTED
 from closeranks.backend.symmetric.calls import reduced
 from closeranks.backend.symmetric.neighbours import Neighbours
@@ -65,7 +66,9 @@ class Stream:
     part = meet
 
     def copy(self, target: int, source: int, nbytes: int) -> None:
-        if nbytes:
+        if nbytes and is_profiling():
+            copy_through_torch(target, source, nbytes, self._device)
+        elif nbytes:
             cuda.copy_async(target, source, nbytes, self._handle)
 
     def combine(

@@ -1,5 +1,6 @@
 """NCCL with its zero-CTA policy, under which an all-gather runs on the copy engines."""
 
+import logging
 from dataclasses import replace
 from functools import partial
 
@@ -9,13 +10,15 @@ from torch import Tensor
 
 from closeranks._compat.device_libraries import DeviceLibrary
 from closeranks._compat.profiling import labelled
-from closeranks._compat.zero_cta import Window, zero_cta_options
+from closeranks._compat.zero_cta import Window, can_make_window, zero_cta_options
 from closeranks.backend.communicator import Blueprint
 from closeranks.backend.device import DeviceCommunicator
 from closeranks.backend.network import current_network
 from closeranks.backend.operations import Kind, Operation
 from closeranks.backend.tensors import bytes_of, fill
 from closeranks.backend.work import Work
+
+log = logging.getLogger("closeranks.symmetric")
 
 _WINDOW_BYTES = 128 << 20
 _ALIGNMENT = 16
@@ -53,6 +56,10 @@ class ZeroCtaCommunicator(DeviceCommunicator):
             everyone = ours.repeat(self._members)
             library.launch(Operation(Kind.ALL_GATHER_SINGLE, [ours], [everyone]))
             torch.cuda.current_stream().synchronize()
+            if not can_make_window(library, self._device):
+                if self._rank == 0:
+                    log.warning("closeranks: this GPU has no multicast, so zero_cta all-gathers use kernels.")
+                return
             self._window = window = Window(library, nbytes, self._device)
             self._gather(library, window.data, everyone, ours)
             torch.cuda.current_stream().synchronize()
