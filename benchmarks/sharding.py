@@ -56,10 +56,11 @@ def report(stock, ours):
     shard, memory = sizes["shard"], ours["memory"][0]
     print(f"{sizes['parameters'] / 1e6:.1f}M parameters, a shard of {shard / 1e6:.0f} MB")
     plain = median(durations(stock["step"][WARM_UP - 1 :]))
-    timed = ours["step"][WARM_UP - 1 :]
+    timed = ours["step"][WARM_UP:]
     for name, seconds in [
         ("stock FSDP2", plain),
         ("stock FSDP2, dcp.async_save on every step", mean(durations(stock["saving step"]))),
+        ("closeranks, snapshots off", median(durations(ours["bare step"]))),
         ("closeranks, a snapshot on every step", median(durations(timed))),
     ]:
         print(f"  {name:45} {seconds * 1e3:8.1f} ms a step  {seconds / plain - 1:+8.1%}")

@@ -203,7 +203,7 @@ def ours():
     spent = cpu_time_of(Snapshots, "begin", "_fill", "end")
     job = cr.init(device="cuda" if ON_GPU else "cpu")
     model, optimizer = build(lambda net: cr.shard(net, groups=job.groups, mp_policy=POLICY), job.device)
-    last = WARM_UP + TIMED
+    last = WARM_UP + 2 * TIMED
     for step in job.steps(last + 1, state={"model": model, "optimizer": optimizer}):
         with step:
             if step.index == last and not step.attempt:
@@ -221,7 +221,9 @@ def ours():
                     while "spare_ready" not in (folder / "run" / "events.jsonl").read_text():
                         time.sleep(0.1)
         if step.committed:
-            log("stepped" if step.attempt else "step", spent=spent)
+            is_off = WARM_UP <= step.index < WARM_UP + TIMED
+            log("stepped" if step.attempt else "bare step" if is_off else "step", spent=spent)
+            job._loop._keeper._every = 0 if WARM_UP <= step.index + 1 < WARM_UP + TIMED else None
 
 
 stock() if contender == "stock" else ours()

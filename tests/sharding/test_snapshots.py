@@ -58,6 +58,17 @@ def test_a_generation_that_is_not_whole_costs_only_the_oldest():
     assert agent.generations_held() == 2
 
 
+def test_a_tensor_that_is_laid_out_anew_in_the_same_memory_is_saved_as_it_now_is():
+    rank = Rank(Agent())
+    rank.model.square = square = nn.Parameter(torch.arange(4.0).view(2, 2))
+    rank.take(1, 2)
+    square.data = square.data.t()
+    rank.take(3)
+    square.data = torch.zeros(2, 2)
+    rank.restored(3)
+    assert square.tolist() == [[0, 2], [1, 3]]
+
+
 def test_pins_outlive_the_worker_and_their_memory_is_given_back():
     agent = Agent()
     rank = Rank(agent)

@@ -7,6 +7,7 @@ generations are whole. Both outlive the worker.
 import os
 import struct
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -17,9 +18,9 @@ import torch
 from torch import Tensor
 
 from closeranks.state import snapshots_memory
-from closeranks.state.codec import Outline, flatten
+from closeranks.state.codec import Outline
 from closeranks.state.protected import ProtectedState, Small
-from closeranks.state.snapshots_contents import AlreadyInPlace, steady_contents
+from closeranks.state.snapshots_contents import AlreadyInPlace, Outliner, steady_contents
 from closeranks.state.snapshots_memory import Shelf
 
 FORMAT_VERSION = 1
@@ -29,6 +30,8 @@ _SLOTS = 8
 _ENTRY = struct.Struct("<qqq")
 _HEAD = struct.Struct("<qq")
 """The format's version, and where the index begins."""
+_SLOWEST_BYTES_PER_SECOND = 10e9
+_LONGEST_DELAY = 0.1
 
 
 class Generation(NamedTuple):
@@ -54,6 +57,7 @@ class _Index(msgspec.Struct, array_like=True):
 class _Pending(NamedTuple):
     slot: int
     step: int
+    began: float
     size: Future[int]
     held: list[Any]
     """The tensors, so that a device does not use their memory again while it copies them."""
@@ -74,6 +78,9 @@ class Snapshots:
         self._being_written: set[int] = set()
         self._pending: _Pending | None = None
         self._copier = ThreadPoolExecutor(1, "closeranks-snapshots")
+        self._outliner = Outliner()
+        self._delay = 0.0
+        self._is_awaited = threading.Event()
         self._stream: torch.Stream | None = None
 
     def _entries(self) -> list[_Entry]:
@@ -179,13 +186,16 @@ class Snapshots:
             self._stream = self._stream or torch.Stream(device)
             self._stream.wait_stream(torch.accelerator.current_stream(device))
         held = [contents]
+        self._is_awaited.clear()
         size = self._copier.submit(self._fill, self._shelf(slot), small, held, device)
-        self._pending = _Pending(slot, step, size, held)
+        self._pending = _Pending(slot, step, time.monotonic(), size, held)
 
     def _fill(self, shelf: Shelf, small: Small, held: list[Any], device: torch.device) -> int:
         if self._stream is not None:
             torch.accelerator.set_stream(self._stream)  # For this thread only, and with it the device.
-        outline, tensors = flatten(held[0])
+            # The step needs the GIL until it has queued enough to keep the device busy.
+            self._is_awaited.wait(self._delay)
+        outline, tensors = self._outliner.flatten(held[0])
         held.append(tensors)
         size = _write_index(shelf, _Index(small, outline))
         shelf.lock(device)
@@ -195,6 +205,7 @@ class Snapshots:
     def wait(self) -> None:
         """Returns when the tensors that `begin` was given may change again."""
         if self._pending is not None:
+            self._is_awaited.set()
             self._pending.size.result()
             if self._stream is not None:
                 self._stream.synchronize()
@@ -203,9 +214,11 @@ class Snapshots:
         """`is_whole` vouches that no tensor has changed since `begin`."""
         if (pending := self._pending) is None:
             return
-        entry = _Entry()
+        entry, span = _Entry(), time.monotonic() - pending.began
         try:
             self.wait()
+            slack = span - pending.size.result() / _SLOWEST_BYTES_PER_SECOND
+            self._delay = min(max(slack / 2, 0.0), _LONGEST_DELAY)
             if is_whole:
                 entry = _Entry(pending.step, pending.size.result())
         finally:

@@ -133,6 +133,7 @@ def copy(targets: Sequence[Tensor], sources: Sequence[Tensor], *, non_blocking: 
         else:
             together[0].append(target)
             together[1].append(source)
-    copy_all(*together, non_blocking=non_blocking)
+    with torch.no_grad():
+        copy_all(*together, non_blocking=non_blocking)
     for arguments in alone:
         ctypes.memmove(*arguments)
