@@ -12,7 +12,6 @@ import torch
 
 from closeranks._compat.dtensor_generator import is_synchronised, set_synchronised
 
-
 _WORDS = struct.Struct("625I")
 _TWISTER = struct.Struct("2496si")
 _NumPyState = tuple[bytes, int, int, float]
