@@ -25,5 +25,5 @@ for name in args.jobs:
         trials = [steps_to_find(job, factor, args.seed + trial) for trial in range(args.trials)]
         named = [steps for steps, _ in trials if steps]
         confirmed = [steps for _, steps in trials if steps]
-        cells.append(f"{len(named) / args.trials:.0%}; {median(named):.0f}, {median(confirmed):.0f}")
+        cells.append(f"{len(confirmed) / args.trials:.0%}; {median(named):.0f}, {median(confirmed):.0f}")
     print(f"| {name} |", " | ".join(cells), "|", flush=True)

@@ -22,7 +22,8 @@ _TO_CONFIRM = 60.0
 _TO_CLEAR = 24.0
 _SECONDS_TO_NAME = 0.3
 _SECONDS_TO_CONFIRM = 3.0
-_FACTOR_TO_CONFIRM = 1.12
+_SLOWNESS_TO_CONFIRM = log(1.12)
+"""Both lately and in most steps of the whole slowdown, or else a long one would get there by chance."""
 
 
 def _weight(slowness: float, variance: float, test: tuple[float, float]) -> float:
@@ -33,16 +34,17 @@ def _weight(slowness: float, variance: float, test: tuple[float, float]) -> floa
 class _Tally:
     """The steps since a test's score last stood at zero."""
 
-    __slots__ = ("lost", "recent", "score", "seconds", "since", "steps")
+    __slots__ = ("lost", "recent", "score", "seconds", "since", "slow_steps", "steps")
 
     def __init__(self, since: int) -> None:
-        self.since, self.steps = since, 0
+        self.since, self.steps, self.slow_steps = since, 0, 0
         self.score = self.seconds = self.lost = 0.0
         self.recent: deque[float] = deque(maxlen=64)
 
     def add(self, weight: float, slowness: float, seconds: float, lost: float) -> None:
         self.score += weight
         self.steps += 1
+        self.slow_steps += slowness >= _SLOWNESS_TO_CONFIRM
         self.seconds += seconds
         self.lost += lost
         self.recent.append(slowness)
@@ -97,6 +99,7 @@ class Case:
             confirmed=(
                 tally.score >= _TO_CONFIRM
                 and tally.seconds >= _SECONDS_TO_CONFIRM
-                and factor >= _FACTOR_TO_CONFIRM
+                and log(factor) >= _SLOWNESS_TO_CONFIRM
+                and 2 * tally.slow_steps > tally.steps
             ),
         )
