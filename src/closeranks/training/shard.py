@@ -99,15 +99,13 @@ def _is_tied(block: nn.Module, uses: Counter[int]) -> bool:
 def _given_blocks(root: nn.Module, blocks: Iterable[nn.Module | type[nn.Module]]) -> list[nn.Module]:
     if isinstance(blocks, type | str) or not isinstance(blocks, Iterable):
         raise TypeError(f"blocks= must be a list of submodules or of their classes, not {blocks!r}")
-    names = {layer: name for name, layer in root.named_modules() if layer is not root}
+    names: dict[nn.Module, str] = {layer: name for name, layer in root.named_modules() if layer is not root}
     found: list[nn.Module] = []
     for block in blocks.values() if isinstance(blocks, nn.ModuleDict) else blocks:
         if not isinstance(block, nn.Module | type):
             raise TypeError(f"blocks= holds {block!r}, which is neither a module nor a class")
         kind = block if isinstance(block, type) else type(block)
-        matches: list[nn.Module] = [
-            layer for layer in names if layer is block or (block is kind and isinstance(layer, kind))
-        ]
+        matches = [m for m in names if (isinstance(m, block) if isinstance(block, type) else m is block)]
         if not matches:
             raise ValueError(f"blocks= names a {kind.__name__} that is not inside this {type(root).__name__}")
         found += matches

@@ -82,7 +82,8 @@ def _joined(items: list[Item]) -> Item | None:
             agrees = chunks.setdefault(chunk.offsets, chunk) == chunk
         if not agrees and not first.is_buffer:
             return None
-    is_covered = sum(map(prod, (chunk.sizes for chunk in chunks.values()))) == prod(first.shape)
+    counts = [prod(chunk.sizes) for chunk in chunks.values()]
+    is_covered = sum(counts) == prod(first.shape)
     return replace(first, chunks=list(chunks.values())) if is_covered else None
 
 
