@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -101,8 +102,14 @@ class DeviceLibrary:
             return backend.recv(outputs, op.root, op.tag)
         if kind == "batch":
             self._group._start_coalescing(self._device)
-            for part in op.parts:
-                self._start(part)
+            try:
+                for part in op.parts:
+                    self._start(part)
+            except BaseException:
+                # NCCL's groups are the thread's. One left open would swallow the calls of every later term.
+                with suppress(RuntimeError):
+                    self._group._end_coalescing(self._device)
+                raise
             return self._group._end_coalescing(self._device)
         coalesced = kind == "all_reduce" and len(inputs) > 1
         options = options_for(

@@ -26,4 +26,4 @@ def copy_through_torch(target: int, source: int, nbytes: int, device: torch.devi
     into, out_of = (
         torch._C._construct_storage_from_data_pointer(at, device, nbytes) for at in (target, source)
     )
-    into.copy_(out_of, non_blocking=True)
+    into.copy_(out_of, non_blocking=True)  # type: ignore[attr-defined]

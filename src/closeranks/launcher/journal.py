@@ -29,6 +29,7 @@ class Journal:
         self._has_complained = False
         self._said: set[str] = set()
         self._is_shared = config.nodes > 1
+        self._claim: int | None
         try:
             self._claim, self.folder_id = (None, "") if self.folder is None else claim(self.folder, config)
             self.dump_folder.mkdir(exist_ok=True)

@@ -26,10 +26,8 @@ class Output:
         self._config = config
         self._threads: list[threading.Thread] = []
         self._is_piped = config.run_dir is not None or not config.console.is_plain
-        self.streams = (
-            0,
-            *(self._pipe(stream) if self._is_piped else stream for stream in (_STDOUT, _STDERR)),
-        )
+        out, error = (self._pipe(stream) if self._is_piped else stream for stream in (_STDOUT, _STDERR))
+        self.streams = 0, out, error
 
     def _pipe(self, stream: int) -> int:
         source, sink = os.pipe()

@@ -29,7 +29,7 @@ class _NumPy:
 
     def _address(self) -> int | None:
         """Of the twister, if it is as it was last seen, with no spare."""
-        twister, known = np.random.get_bit_generator(), self._known
+        twister, known = np.random.get_bit_generator(), self._known  # type: ignore[attr-defined]
         if known is None or known[2] or type(twister) is not np.random.MT19937:
             return None
         address: int = twister.ctypes.state_address

@@ -5,6 +5,7 @@ import traceback
 from collections.abc import Callable
 
 import torch
+import torch.distributed as dist
 
 from closeranks._compat.default_group import default_group
 from closeranks.backend.errors import FaultError
@@ -45,6 +46,7 @@ def recover(seat: Seat, progress: Progress, confirm: Callable[[], None], *, clos
             watch.lap("communicators")
             if seat.device.type != "cpu":  # Kernels of the old term may still be writing.
                 torch.accelerator.synchronize()
+                _prove_device_communicator(seat)
             _restore(seat, progress, plan, watch)
             confirm()
         except FaultError:
@@ -52,6 +54,15 @@ def recover(seat: Seat, progress: Progress, confirm: Callable[[], None], *, clos
         watch.lap("confirmation")
         seat.client.send(Running(plan.term, watch.phases))
         return plan
+
+
+def _prove_device_communicator(seat: Seat) -> None:
+    """An abort can leave the library in a state in which calls return without having run. Only a fresh
+    process cures that, and nothing else would notice it."""
+    count = torch.ones(1, dtype=torch.int32, device=seat.device)
+    dist.all_reduce(count, group=default_group())
+    if count.item() != seat.world_size:
+        raise RuntimeError(f"the new communicator counts {count.item()} ranks, not {seat.world_size}")
 
 
 def _restore(seat: Seat, progress: Progress, plan: Plan, watch: _Stopwatch) -> None:

@@ -18,7 +18,7 @@ from urllib.parse import urlsplit
 
 import msgspec
 import torch.distributed as dist
-from torch.distributed import Store, TCPStore  # type: ignore[attr-defined]
+from torch.distributed import Store, TCPStore
 
 from .documents import Record, decode
 from .errors import PublisherLost
