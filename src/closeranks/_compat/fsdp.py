@@ -10,7 +10,7 @@ from torch import nn
 def forget_iteration(roots: Iterable[nn.Module]) -> None:
     """Drop gathered weights, prefetches and partial gradients, so that a survivor stands as a newcomer does.
 
-    torch's `reset_iter_state` is missing before 2.12. In 2.13 it keeps the gradients of gathered weights,
+    torch's `reset_iter_state` is missing in 2.11. In 2.13 it keeps the gradients of gathered weights,
     which the next backward would add to, and it waits on collectives that may have failed.
     """
     fsdp = sys.modules.get("torch.distributed.fsdp")
@@ -45,10 +45,10 @@ def _forget_state(state: Any) -> None:
         group._to_sharded()
         for parameter in group.fsdp_params:
             _drop(parameter, "unsharded_accumulated_grad", "grad_offload_event")
-            _drop(getattr(parameter, "_unsharded_param", None), "grad")
+            if (gathered := getattr(parameter, "_unsharded_param", None)) is not None:
+                gathered.grad = None
 
 
 def _drop(owner: Any, *names: str) -> None:
-    for name in names:
-        if getattr(owner, name, None) is not None:
-            setattr(owner, name, None)
+    """Some are missing in some versions of torch, or are properties."""
+    vars(owner).update(dict.fromkeys(vars(owner).keys() & set(names)))

@@ -78,7 +78,7 @@ def _joined(items: list[Item]) -> Item | None:
     for item in items:
         (chunk,) = item.chunks
         agrees = (item.dtype, item.shape) == (first.dtype, first.shape)
-        if agrees and (prod(chunk.sizes) or not prod(first.shape)):
+        if agrees and (0 not in chunk.sizes or 0 in first.shape):
             agrees = chunks.setdefault(chunk.offsets, chunk) == chunk
         if not agrees and not first.is_buffer:
             return None
