@@ -38,7 +38,7 @@ def _lock(file: int, operation: int) -> bool | None:
 def claim(folder: Path, config: Config) -> tuple[int, str]:
     """Returns a descriptor, which holds the folder until it is closed, and the folder's identity."""
     folder.mkdir(parents=True, exist_ok=True)
-    meeting = config.rendezvous and f"{config.run_id} at {sorted(config.rendezvous.endpoints)}"
+    meeting = f"{config.run_id} at {sorted(config.rendezvous.endpoints)}" if config.rendezvous else None
     door, live = (os.open(folder / name, os.O_RDWR | os.O_CREAT, 0o666) for name in (".door", ".live"))
     try:
         _lock(door, fcntl.LOCK_EX)
