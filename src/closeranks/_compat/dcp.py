@@ -31,7 +31,7 @@ def preload() -> None:
 def offsets_of(tensor: Any) -> tuple[int, ...]:
     """Where this rank's part lies in the whole, as DCP sees it."""
     if not is_dtensor(tensor):
-        return (0,) * tensor.dim()
+        return (0,) * int(tensor.dim())
     from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
     _, offsets = compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)

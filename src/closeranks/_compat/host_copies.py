@@ -18,9 +18,9 @@ def page_lock(memory: Tensor, device: torch.device) -> bool:
     """Let the device write `memory` by itself. Where that fails copies still work, but more slowly."""
     if device.type != "cuda":
         return False
-    runtime = torch.cuda.cudart()  # type: ignore[no-untyped-call]
+    runtime = torch.cuda.cudart()
     return int(runtime.cudaHostRegister(memory.data_ptr(), memory.nbytes, _PORTABLE)) == 0
 
 
 def page_unlock(memory: Tensor) -> None:
-    torch.cuda.cudart().cudaHostUnregister(memory.data_ptr())  # type: ignore[no-untyped-call]
+    torch.cuda.cudart().cudaHostUnregister(memory.data_ptr())
