@@ -23,11 +23,12 @@ from closeranks.backend.errors import FaultError
 from closeranks.backend.link import Link
 from closeranks.backend.options import BackendOptions
 from closeranks.backend.set_up import SetUp
-from closeranks.backend.threads import in_background
+from closeranks.backend.threads import in_background, wait_for_background
 from closeranks.backend.work import Work
 from closeranks.recorder import Recorder
 
 _T = TypeVar("_T")
+_EXIT_SECONDS = 3.0
 
 
 class Network:
@@ -224,6 +225,7 @@ class Network:
             self.fence(self.term + 1, "the process is exiting")
         for link in list(self.links.values()):
             link.close()
+        wait_for_background(_EXIT_SECONDS)  # Such as for one that frees the last term's communicators.
 
 
 _current: Network | None = None
