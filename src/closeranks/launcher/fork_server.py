@@ -1,5 +1,6 @@
 """Imports torch once, and forks a process for each request. Its standard input is the agent's socket."""
 
+import atexit
 import gc
 import os
 import socket
@@ -66,6 +67,7 @@ def main() -> None:
         import_module(name)
     gc.freeze()  # Else each child's first collection would copy nearly every page.
     gc.enable()
+    atexit.register(gc.unfreeze)  # Triton reports what is never collected as a leak.
     try:
         request, streams = _serve(channel)
     except EOFError:
