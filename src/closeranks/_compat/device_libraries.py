@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as native
 
 from closeranks._compat.c10d import options_for
+from closeranks._compat.nccl_groups import end_open_groups
 
 # torch reads these when a backend is made. They keep its watchdog from ending, or stalling, a survivor.
 _SURVIVAL = {
@@ -87,7 +88,11 @@ class DeviceLibrary:
         return self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
     def launch(self, op: Any) -> None:
-        work = self._start(op)
+        try:
+            work = self._start(op)
+        except RuntimeError:
+            end_open_groups()
+            raise
         if work is not None:
             work.wait()  # This orders the current stream after the library's. The host goes on.
 
@@ -106,7 +111,6 @@ class DeviceLibrary:
                 for part in op.parts:
                     self._start(part)
             except BaseException:
-                # NCCL's groups are the thread's. One left open would swallow the calls of every later term.
                 with suppress(RuntimeError):
                     self._group._end_coalescing(self._device)
                 raise

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from closeranks._compat.default_group import default_group
+from closeranks._compat.nccl_groups import is_a_thread_in_doubt
 from closeranks.backend.errors import FaultError
 from closeranks.membership.messages import Holding, Plan, Running, Source
 from closeranks.state.feed import ReplayError
@@ -57,8 +58,10 @@ def recover(seat: Seat, progress: Progress, confirm: Callable[[], None], *, clos
 
 
 def _prove_device_communicator(seat: Seat) -> None:
-    """An abort can leave the library in a state in which calls return without having run. Only a fresh
-    process cures that, and nothing else would notice it."""
+    """A library that has failed can let calls return without having run; see `nccl_groups`. Where that
+    could not be repaired only a fresh process cures it, and nothing else would notice it."""
+    if is_a_thread_in_doubt():
+        raise RuntimeError("a collective failed on one of its threads, whose later ones cannot be trusted")
     count = torch.ones(1, dtype=torch.int32, device=seat.device)
     dist.all_reduce(count, group=default_group())
     if count.item() != seat.world_size:
