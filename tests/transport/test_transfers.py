@@ -124,6 +124,13 @@ def test_mistakes_are_named_before_anything_moves(owner, peer):
         descriptor.slice(4, 5)
 
 
+def test_a_view_whose_bytes_are_not_its_values_is_refused(owner):
+    import torch
+
+    with pytest.raises(ValueError, match="resolve_conj"):
+        owner.register(torch.tensor([1j]).conj())
+
+
 def test_addresses_and_descriptors_of_version_1_are_read():
     descriptor = b'{"peer_id":"a","region":1,"offset":2,"nbytes":3,"cuda":false,"shareable":true,"version":1}'
     address = b'{"peer_id":"%s","machine":"m","host":"127.0.0.1","port":9,"version":1}' % (b"0" * 32)

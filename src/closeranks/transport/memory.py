@@ -137,6 +137,11 @@ def _tensor_buffer(tensor: Any) -> Buffer:
         raise ValueError(f"the transport needs a tensor on the CPU or on CUDA, not on {tensor.device}")
     if not tensor.is_contiguous():
         raise ValueError(f"the transport needs a contiguous tensor; this one has strides {tensor.stride()}")
+    if tensor.is_conj() or tensor.is_neg():
+        raise ValueError(
+            "this tensor is a conjugate or negative view, whose bytes are not its values; "
+            "pass tensor.resolve_conj().resolve_neg()"
+        )
     # The storage, not the tensor: `tensor.data = other` must not free bytes that a transfer is using.
     address, nbytes, storage = tensor.data_ptr(), tensor.nbytes, tensor.untyped_storage()
     if nbytes and not (address and storage.nbytes()):
