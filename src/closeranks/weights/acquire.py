@@ -7,6 +7,8 @@ from typing import Protocol, TypeVar
 import torch
 import torch.distributed as dist
 
+from closeranks._compat.meshes import control_device
+
 from .errors import PublisherLost, Withdrawn
 from .sources import Limits, Sources, Version
 
@@ -26,8 +28,7 @@ def lowest(groups: Peers, values: list[int]) -> list[int]:
     """The least of each value over all ranks that the groups connect. A collective on each group."""
     for group in groups:
         if group.size() > 1:
-            needs_cuda = str(dist.get_backend(group)) in ("nccl", "cuda:nccl")
-            tensor = torch.tensor(values, dtype=torch.int64, device="cuda" if needs_cuda else "cpu")
+            tensor = torch.tensor(values, dtype=torch.int64, device=control_device(group))
             dist.all_reduce(tensor, dist.ReduceOp.MIN, group=group)
             values = tensor.tolist()
     return values
