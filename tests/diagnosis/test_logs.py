@@ -19,6 +19,14 @@ def timeout(rank, place=None, seq=7, op="ALLREDUCE", sizes=(64, 64)):
     )
 
 
+def rewritten(rank, place=None, group="0"):
+    """torch 2.16's NCCL backend."""
+    prefix = (
+        f"[rank{rank}]:[E1225 WorkNCCL.cpp:280] [TC][rank={rank if place is None else place}][name={group}]"
+    )
+    return f"{prefix} Operation timed out after 600011 ms"
+
+
 @pytest.fixture
 def diagnose(tmp_path):
     def run(lines, encode=str.encode):
@@ -75,6 +83,10 @@ def test_a_file_for_each_rank(tmp_path):
         ([timeout(r, op="_ALLGATHER_BASE", sizes=(8, 32)) for r in range(4)], ("stalled", [])),
         ([timeout(rank) for rank in range(4)], ("unknown", [])),
         ([timeout(5)], ("unknown", [])),
+        ([rewritten(0), rewritten(1), rewritten(3)], ("absent", [2])),
+        ([rewritten(0, 0, "1"), rewritten(1, 1, "1"), rewritten(3, 1, "2")], ("absent", [2])),
+        (["NCCL INFO comm nranks 3", *map(rewritten, range(3))], ("unknown", [])),
+        ([f"[rank{r}]: Timed out waiting 9ms for recv operation" for r in (0, 1, 3)], ("unknown", [])),
         ([timeout(rank) for rank in range(8, 16)], ("unknown", [])),
         (
             ["RuntimeError: [Rank 0]: Ranks 1, 3 failed to pass monitoredBarrier in 2000 ms"],

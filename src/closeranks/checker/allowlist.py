@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote, unquote
 
+from closeranks._files import write_atomically
 from closeranks.checker.model import Finding, Kind, Read, UnusableInputError
 from closeranks.checker.sources import read_text
 
@@ -106,14 +107,9 @@ class Allowlist:
 
     def _write(self, text: str) -> None:
         target = self.path.resolve()
-        draft = target.with_name(f".{target.name}.{os.getpid()}")
         try:
             target.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                draft.write_text(text, encoding="utf-8")
-                draft.replace(target)
-            finally:
-                draft.unlink(missing_ok=True)
+            write_atomically(target, text.encode())
         except OSError as error:
             raise UnusableInputError(f"cannot write {self.path}: {error.strerror}") from error
 

@@ -3,8 +3,8 @@
 import json
 from pathlib import Path
 
+from closeranks._terminal import safe_text
 from closeranks.checker.model import Result
-from closeranks.diagnosis.terminal import safe_text
 
 FORMAT = 1
 

@@ -1,7 +1,6 @@
 """Finding Python files, reading them, and naming the modules that they are."""
 
 import ast
-import codecs
 import io
 import os
 import sys
@@ -11,6 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from closeranks._files import encoding_of
 from closeranks.checker.model import UnusableInputError
 from closeranks.checker.values import Name
 
@@ -18,12 +18,6 @@ LARGEST_FILE = 16 << 20
 _PROJECT_MARKS = ("pyproject.toml", "setup.py", "setup.cfg", ".git")
 _INSTALLED = ("site-packages", "dist-packages")
 _DOT_IN_FOLDER = "\N{ONE DOT LEADER}"  # so that a folder such as `v1.2` stays one part of a dotted name
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 class SourceError(Exception):
@@ -64,15 +58,14 @@ def python_files(folder: Path, skip: Callable[[Path], bool], refused: list[OSErr
 
 def decode(data: bytes) -> str:
     """Decode by byte-order mark, then by declaration, then as UTF-8, and last as Windows-1252."""
-    for mark, encoding in _BOMS:
-        if data.startswith(mark):
-            return data.decode(encoding, "replace")
+    if encoding := encoding_of(data):
+        return data.decode(encoding, "replace")
     try:
         return data.decode(tokenize.detect_encoding(io.BytesIO(data).readline)[0])
     except (SyntaxError, ValueError, LookupError):
         pass
     try:
-        return data.decode("utf-8-sig")
+        return data.decode()
     except UnicodeDecodeError:
         return data.decode("cp1252", "replace")
 

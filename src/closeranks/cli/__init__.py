@@ -2,7 +2,6 @@
 
 import sys
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Annotated
 
 import typer
@@ -31,8 +30,6 @@ def main() -> None:
     app.callback()(_options)
     # Only the command that was asked for is imported, so that each starts quickly.
     for name in [name for name in COMMANDS if name in sys.argv[1:2]] or COMMANDS:
-        if find_spec(f"{__name__}.{name}") is None:
-            continue
         module = import_module(f"{__name__}.{name}")
         app.command(name, context_settings=getattr(module, "CONTEXT_SETTINGS", None))(module.command)
     app(prog_name="closeranks")

@@ -7,6 +7,8 @@ from typing import Annotated
 
 import typer
 
+from closeranks._terminal import safe_text
+
 
 def command(
     paths: Annotated[
@@ -30,7 +32,6 @@ def command(
 ) -> None:
     """Find reads of global process groups, importing nothing. Exit 0 clean, 1 findings, 2 unusable input."""
     from closeranks.checker import UnusableInputError, check, report
-    from closeranks.diagnosis.terminal import safe_text
 
     if as_json and github:
         raise typer.BadParameter("give --json or --github, not both")

@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
+from closeranks._terminal import safe_text
 from closeranks.demo import text as texts
-from closeranks.diagnosis.terminal import safe_text
 from closeranks.launcher.arguments import require_linux
 from closeranks.launcher.config import LaunchError
 

@@ -1,7 +1,8 @@
 """The text that the demo trains on."""
 
-import codecs
 from pathlib import Path
+
+from closeranks._files import as_utf8
 
 MIN_BYTES = 1024
 MAX_BYTES = 16 << 20
@@ -23,9 +24,7 @@ def load(path: Path | None) -> bytes:
             data = file.read(MAX_BYTES)
     except OSError as error:
         raise TextError(f"cannot read {path}: {error.strerror}") from None
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        data = data.decode("utf-16", errors="replace").encode()
-    data = data.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
+    data = as_utf8(data).replace(b"\r\n", b"\n")
     if len(data) < MIN_BYTES:
         raise TextError(f"{path} has {len(data)} bytes of text, and the demo needs at least {MIN_BYTES}")
     return data

@@ -23,7 +23,6 @@ class Reason(Enum):
     MAYBE_TIMED_OUT = auto()
     HIDDEN_TRANSFERS = auto()
     UNKNOWN_MEMBERS = auto()
-    FAILED_ELSEWHERE = auto()
 
 
 @dataclass

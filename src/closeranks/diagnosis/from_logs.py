@@ -13,7 +13,7 @@ from closeranks.diagnosis.explain import NEXT_STEPS
 from closeranks.diagnosis.ranges import name_ranks
 from closeranks.diagnosis.readers.logs import LogFacts, Timeout
 from closeranks.diagnosis.report import Diagnosis, Operation, Side, Verdict
-from closeranks.diagnosis.wording import agree, at, call_text, ending_text, subject, title
+from closeranks.diagnosis.wording import agree, at, call_text, ending_text, fate_of, subject, title
 from closeranks.recorder import Ending
 
 _GET_DUMPS = (
@@ -110,7 +110,7 @@ class _Log:
         """The verdict, its culprits (or suspects, if it is unknown), and the sentence that leads."""
         struck = {rank for rank, code in self.exits.items() if code in _STRUCK} - self.timeouts.keys()
         if struck:
-            fate = ending_text(Ending(self.exits[min(struck)]))
+            fate = fate_of(struck, ending_text(Ending(self.exits[min(struck)])))
             return "dead", struck, f"The launcher says that {name_ranks(struck)} {fate}."
         if differing := self.differing():
             return (
@@ -130,8 +130,8 @@ class _Log:
         one_group = len({group for group, _ in self.points}) == 1 and self.in_world
         if idle and one_group:
             return "absent", idle, f"{subject(idle)} never issued the operation that the others timed out in."
-        is_nccl = any(timeout.seq is not None for timeout in self.timeouts.values())
-        if is_nccl and silent and len(self.timeouts) > 1 and len(silent) <= max(1, self.world_size // 4):
+        on_device = any(timeout.on_device for timeout in self.timeouts.values())
+        if on_device and silent and len(self.timeouts) > 1 and len(silent) <= max(1, self.world_size // 4):
             lead = (
                 f"Every rank but {name_ranks(silent).partition(' ')[2]} timed out, so {name_ranks(silent)} "
                 f"{agree(silent, 'was', 'were')} not waiting: stuck elsewhere or dead, if this log is whole."
@@ -143,7 +143,9 @@ class _Log:
                 "arrived, and which were stopped first or logged elsewhere."
             )
             return "unknown", silent, lead
-        if is_nccl and len(self.points) == 1 and self.in_world:
+        if all(seq is None for _, seq in self.points):
+            return "unknown", set(), "Every rank timed out, and the log does not number the operations."
+        if len(self.points) == 1 and self.in_world:
             if self.sized:
                 return "stalled", set(), "Every rank issued the same operation, and none finished it."
             lead = (

@@ -19,13 +19,14 @@ from typing import Any
 
 import msgspec
 
+from closeranks._files import encoding_of
+
 BLOCK = 1 << 20
 LARGEST_ITEM = 32 << 20
 _START = re.compile(rb'"traceEvents"\s*:\s*\[')
 _BOUNDARY = re.compile(rb"\}\s*,\s*(?=\{)")
 _GAP = re.compile(r"[\s,]*")
 _NOT_A_NUMBER = re.compile(r'(?<=":)\s*-?(?:inf|nan)(?=\s*[,}])')
-_WIDE = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
 class TraceError(ValueError):
@@ -88,11 +89,10 @@ class EventStream:
                 file: BufferedReader | gzip.GzipFile = stack.enter_context(self.path.open("rb"))
                 if file.peek(2)[:2] == b"\x1f\x8b":
                     file = stack.enter_context(gzip.GzipFile(fileobj=file))
-                wide = (
-                    codecs.getincrementaldecoder("utf-16")("replace") if file.peek(2)[:2] in _WIDE else None
-                )
+                encoding = encoding_of(file.peek(4))
+                marked = codecs.getincrementaldecoder(encoding)("replace") if encoding else None
                 while block := file.read(BLOCK):
-                    yield wide.decode(block).encode() if wide else block
+                    yield marked.decode(block).encode() if marked else block
         except EOFError as error:
             raise self._cut_off() from error
         except (zlib.error, gzip.BadGzipFile) as error:
@@ -104,7 +104,7 @@ class EventStream:
         """Read up to the first event. Returns the rest, and whether the list stands inside an object."""
         head = b""
         for block in blocks:
-            head = (head + block).removeprefix(codecs.BOM_UTF8).lstrip()
+            head = (head + block).lstrip()
             if head.startswith(b"["):
                 return head[1:], False
             if head[:1] not in (b"", b"{") or len(head) > LARGEST_ITEM:

@@ -20,6 +20,8 @@ import msgspec
 import torch.distributed as dist
 from torch.distributed import Store, TCPStore
 
+from closeranks._files import write_atomically
+
 from .documents import Record, decode
 from .errors import PublisherLost
 
@@ -57,13 +59,7 @@ class _Folder:
         return serial
 
     def write(self, rank: int, serial: int, data: bytes, *, secret: bool) -> None:
-        path = self._file(rank, serial)
-        draft = path.with_suffix(f".{os.urandom(4).hex()}.tmp")
-        with os.fdopen(
-            os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if secret else 0o666), "wb"
-        ) as file:
-            file.write(data)
-        draft.replace(path)
+        write_atomically(self._file(rank, serial), data, private=secret)
 
     def newest(self, rank: int) -> tuple[int, bytes]:
         serial = max(self._serials(rank), default=0)

@@ -38,7 +38,6 @@ class Stopwatch:
 
     def __init__(self, *, has_votes: bool) -> None:
         self.cursor = 0
-        self.steps_seen = 0
         self.step_length = 0
         """How many operations the last whole step had."""
         self._beat = None if has_votes else Beat()
@@ -80,7 +79,6 @@ class Stopwatch:
             return None
         if self._beat is None and end.step != start.step + 1:  # A vote between two steps.
             return None
-        self.steps_seen += 1
         self.step_length = len(records)
         was_first, self._is_first = self._is_first, False
         began, ended = start.finished_ns or 0, end.finished_ns or 0

@@ -1,6 +1,5 @@
 """From the bytes of a PyTorch dump to plain data."""
 
-import codecs
 import io
 import pickle
 import re
@@ -8,6 +7,7 @@ from typing import Any, NoReturn
 
 import msgspec
 
+from closeranks._files import as_utf8
 from closeranks.diagnosis.errors import UnusableError
 
 _PICKLE = re.compile(rb"\x80[\x02-\x05]|\([dl]p\d|c[\w.]+\n[\w.]+\n")
@@ -15,11 +15,6 @@ _JSON = re.compile(
     rb'\s*(?:\{|\[\s*\{).*?"(?:entries|pg_config|pg_status|comm_lib_version|nccl_version|\w+_comm_state|'
     rb'profiling_name)"\s*:',
     re.DOTALL,
-)
-_ENCODINGS = (
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
 )
 
 
@@ -31,16 +26,6 @@ class _PlainUnpickler(pickle.Unpickler):
             f"it was refused, because the pickle names {module[:80]}.{name[:80]} "
             "and a dump holds only plain data; nothing in it was run"
         )
-
-
-def encoding_of(head: bytes) -> str | None:
-    """The encoding that a byte order mark announces."""
-    return next((encoding for mark, encoding in _ENCODINGS if head.startswith(mark)), None)
-
-
-def as_utf8(data: bytes) -> bytes:
-    encoding = encoding_of(data)
-    return data.decode(encoding, errors="replace").encode() if encoding else data
 
 
 def looks_like_dump(head: bytes) -> bool:

@@ -7,9 +7,9 @@ from pathlib import PurePosixPath
 
 from msgspec import Struct
 
+from closeranks._files import encoding_of
 from closeranks.diagnosis.calls import Call, family_of
 from closeranks.diagnosis.readers import limits
-from closeranks.diagnosis.readers.decode import encoding_of
 from closeranks.diagnosis.readers.unpack import Leaf
 from closeranks.recorder import Site
 
@@ -17,7 +17,7 @@ _LONGEST_LINE = 8192
 _MOST_LINES = 500_000
 _NEEDLES = re.compile(
     r"WorkNCCL|WorkXCCL|ast enqueued|monitoredBarrier|Timed out waiting|exitcode|local_rank: |Root Cause"
-    r"|nranks |#\d+ \S+ from /"
+    r"|\[TC\]|NCCL operation timed out|nranks |#\d+ \S+ from /"
 )
 _COLOUR = re.compile(r"(?:\x1b|\^\[|\\(?:x1b|033|u001b|e))\[[0-9;?]*[A-Za-z]")
 _N = r"(\d{1,6})(?!\d)"
@@ -34,6 +34,9 @@ _COUNTERS = re.compile(
 _FAILED_AT = re.compile(r"(?:at (?:NCCL )?work|work sequence id): (\d{1,18})")
 _BARRIER = re.compile(r"Ranks? ((?:\d{1,6}, )*\d{1,6}) failed to pass monitoredBarrier")
 _GLOO = re.compile(r"Timed out waiting \d+ms for (send|recv) operation")
+# torch 2.16's rewritten NCCL backend names the group and the rank in it, but not the operation.
+_REWRITTEN = re.compile(rf"\[TC\]\[rank={_N}\]\[name=([^\]]*)\]")
+_REWRITTEN_TIMEOUT = re.compile(r"[Oo]peration time(?:d )?out")
 _FRAME = re.compile(r"#\d+ (\S+) from (/\S+\.py):(\d{1,9})")
 _ROOT_RANK = re.compile(rf"\brank\s*: {_N} \(local_rank")
 _EXIT = re.compile(r"\bexitcode\s*: (-?\d{1,3}) ")
@@ -51,6 +54,8 @@ class Timeout(Struct, kw_only=True):
     seq: int | None = None
     call: Call | None = None
     site: Site | None = None
+    on_device: bool = True
+    """Whether NCCL or XCCL timed out, as opposed to Gloo."""
 
 
 class Counters(Struct, kw_only=True):
@@ -130,7 +135,7 @@ class _LogReader:
         if (frame := _FRAME.search(line)) and self.facts.timeouts and "/torch/" not in frame[2]:
             latest = self.facts.timeouts[-1]
             latest.site = latest.site or Site(frame[2][: limits.TEXT], int(frame[3]), frame[1][: limits.TEXT])
-        local = _LOCAL_RANK.search(line)
+        local = _LOCAL_RANK.search(line) or _REWRITTEN.search(line)
         place = int(local[1]) if local else None
         prefix = _GLOBAL_RANK.search(line) or _SRUN_LABEL.match(line)
         rank = int(prefix[1]) if prefix else self._rank_of_file
@@ -167,6 +172,13 @@ class _LogReader:
             timeout = self._timeout(rank, place, int(failed[1]))
         elif _GLOO.search(line):
             timeout = self._timeout(rank, None, None)
+            timeout.on_device = False
+        elif _REWRITTEN_TIMEOUT.search(line):
+            if rewritten := _REWRITTEN.search(line):
+                timeout = self._timeout(rank, place, None)
+                timeout.group = rewritten[2][: limits.TEXT]
+            elif "NCCL operation timed out" in line:
+                timeout = self._timeout(rank, None, None)
         if timeout and group:
             timeout.group, timeout.description = name[: limits.TEXT], (group[3] or "")[: limits.TEXT]
         if group and (counts := _COUNTERS.search(line)):
