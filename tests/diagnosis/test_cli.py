@@ -4,7 +4,8 @@ import pty
 import subprocess
 import sys
 
-from closeranks.cli import diagnose
+from closeranks.cli import diagnose, page
+from closeranks.diagnosis import diagnose_paths, render_html
 from tests.diagnosis.helpers import FIXTURES
 from tests.diagnosis.simulate import stuck_job, write
 from tests.diagnosis.test_runs import workers
@@ -16,14 +17,16 @@ def run(*arguments, python=()):
 
 
 def test_a_fault_exits_1_with_json_and_a_page_and_without_torch(tmp_path):
-    page = tmp_path / "page.html"
-    result = run(FIXTURES / "gloo_2.13_killed.tar.gz", "--json", "--html", page, python=["-X", "importtime"])
+    report = tmp_path / "page.html"
+    result = run(
+        FIXTURES / "gloo_2.13_killed.tar.gz", "--json", "--html", report, python=["-X", "importtime"]
+    )
     assert result.returncode == 1
     stored = json.loads((FIXTURES / "diagnosis_format1.json").read_text())
     printed = json.loads(result.stdout)
     for key in stored.keys() - {"summary", "next_steps"}:  # Sentences may change, and keys may be added.
         assert printed[key] == stored[key], key
-    assert "Rank 2 left no dump" in page.read_text()
+    assert "Rank 2 left no dump" in report.read_text()
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "msgspec" in imported and not imported & {"torch", "numpy"}
 
@@ -42,6 +45,17 @@ def test_unusable_input_exits_2_and_says_why(tmp_path):
     assert (result.returncode, result.stdout) == (2, "")
     assert "\\x1b[2Jtrace_0 was not used: it is empty." in result.stderr
     assert "No such file" in run(tmp_path / "nowhere").stderr
+
+
+def test_a_page_replaces_a_page_but_never_a_dump(tmp_path):
+    first, *others = sorted(write(tmp_path / "dumps", stuck_job().dumps()).iterdir())
+    before = first.read_bytes()
+    result = run("--html", first, *others)
+    assert (result.returncode, first.read_bytes()) == (2, before)
+    assert "overwrite" in result.stderr
+    report = tmp_path / "new" / "report"
+    page.write(report, render_html(diagnose_paths([first])))
+    assert page.check_target(report) == report
 
 
 def test_text_from_a_dump_stays_text_in_a_terminal(tmp_path):

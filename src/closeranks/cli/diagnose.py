@@ -9,6 +9,9 @@ from typing import Annotated
 
 import typer
 
+from closeranks._terminal import safe_text
+from closeranks.cli import page
+
 _SECONDS_BEFORE_BAR = 0.5
 
 
@@ -46,7 +49,8 @@ def command(
     ],
     as_json: Annotated[bool, typer.Option("--json", help="Print the diagnosis as JSON.")] = False,
     html: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Also write a self-contained page.")
+        Path | None,
+        typer.Option(metavar="FILE", callback=page.check_target, help="Also write a self-contained page."),
     ] = None,
     export: Annotated[
         Path | None,
@@ -55,7 +59,6 @@ def command(
 ) -> None:
     """Name the rank at fault. Exits 0 if the job is healthy, 1 if not, and 2 if the input is unusable."""
     from closeranks import diagnosis
-    from closeranks.diagnosis.terminal import safe_text
 
     try:
         with _progress_bar() as progress:
@@ -64,7 +67,7 @@ def command(
         encoding = sys.stdout.encoding or "utf-8"
         print(report.encode(encoding, errors="backslashreplace").decode(encoding))
         if html:
-            html.write_text(diagnosis.render_html(result), encoding="utf-8")
+            page.write(html, diagnosis.render_html(result))
         if export:
             diagnosis.export_rings(paths, export)
     except diagnosis.InputError as error:

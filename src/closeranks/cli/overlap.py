@@ -5,6 +5,9 @@ from typing import Annotated
 
 import typer
 
+from closeranks._terminal import safe_text
+from closeranks.cli import page
+
 
 def _requirement(text: str) -> tuple[float, str | None]:
     operation, _, share = (part.strip() for part in text.rpartition("="))
@@ -22,7 +25,10 @@ def _requirement(text: str) -> tuple[float, str | None]:
 def command(
     trace: Annotated[Path, typer.Argument(help="One rank's torch.profiler trace, plain or gzipped.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
-    html: Annotated[Path | None, typer.Option(help="Also write a page with a timeline.")] = None,
+    html: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", callback=page.check_target, help="Also write a page with a timeline."),
+    ] = None,
     min_overlap: Annotated[
         list[str] | None,
         typer.Option(
@@ -34,18 +40,14 @@ def command(
     worst: Annotated[int, typer.Option(min=0, max=1000, help="Calls to list for each collective.")] = 5,
 ) -> None:
     """Measure how much communication ran behind compute. Exit 1 below --min-overlap, 2 on unusable input."""
-    from closeranks.diagnosis.terminal import safe_text
     from closeranks.overlap import TraceError, analyze
 
     requirements = [_requirement(text) for text in min_overlap or ()]
     try:
-        if html is not None and html.exists() and html.samefile(trace):
-            raise typer.BadParameter("the page would overwrite the trace", param_hint="--html")
         report = analyze(trace, worst=worst)
         typer.echo(report.to_json() if as_json else str(report))
         if html is not None:
-            html.parent.mkdir(parents=True, exist_ok=True)
-            html.write_text(report.to_html(), encoding="utf-8", errors="backslashreplace")
+            page.write(html, report.to_html())
     except (TraceError, OSError) as error:
         typer.echo(f"closeranks overlap: {safe_text(str(error))}", err=True)
         raise typer.Exit(2) from error
