@@ -1,6 +1,6 @@
 """Collectives and a whole FSDP2 step through host shared memory, beside Gloo in the same processes.
 
-    python benchmarks/symmetric.py [--ranks 2 4] [--only collectives|fsdp]
+    python benchmarks/symmetric.py [--ranks 2 4] [--only collectives|fsdp|TEXT ...] [--rounds 7] [--brief]
 
 A size is that of each rank's input. A time is the median of several rounds, each a loop of calls timed by
 its slowest rank. "gloo" is torch's own backend, and "default" is closeranks without symmetric memory.
@@ -37,6 +37,7 @@ TARGETS = {
     ("reduce_scatter", 64 * MB): 6,
 }
 COLUMNS = ("gloo", "default", "symmetric", "floor")
+FSDP = "FSDP2 step"
 ROUND_SECONDS = 0.05
 PIECE = 32 * KB
 
@@ -119,7 +120,12 @@ def report(label, times, target):
         )
 
 
-def rank_main(rank, size, folder, only):
+def is_wanted(label, only):
+    kind = "fsdp" if label == FSDP else "collectives"
+    return not only or any(text == kind or text in label for text in only)
+
+
+def rank_main(rank, size, folder, arguments):
     torch.set_num_threads(1)
     warnings.simplefilter("ignore", FutureWarning)
     dist.init_process_group("closeranks", init_method=f"file://{folder}/store", rank=rank, world_size=size)
@@ -128,15 +134,17 @@ def rank_main(rank, size, folder, only):
         "default": dist.new_group(),
         "symmetric": dist.new_group(pg_options=BackendOptions(symmetric_memory=True)),
     }
-    if only != "fsdp":
-        for (kind, nbytes), target in TARGETS.items():
+    if arguments.brief:
+        del groups["default"]
+    for (kind, nbytes), target in TARGETS.items():
+        label = f"{kind}, " + (f"{nbytes // MB} MB" if nbytes >= MB else f"{nbytes // KB} KB")
+        if is_wanted(label, arguments.only):
             call, floor = collective(kind, nbytes)
             calls = {name: partial(call, group=group) for name, group in groups.items()}
-            label = f"{kind}, " + (f"{nbytes // MB} MB" if nbytes >= MB else f"{nbytes // KB} KB")
-            report(label, race(calls | {"floor": floor}, 3 if nbytes > MB else 7), target)
-    if only != "collectives":
+            report(label, race(calls | {"floor": floor}, arguments.rounds), target)
+    if is_wanted(FSDP, arguments.only):
         steps = {name: fsdp_step(group, name == "symmetric") for name, group in groups.items()}
-        report("FSDP2 step", race(steps, 5), None)
+        report(FSDP, race(steps, arguments.rounds), None)
     dist.barrier()
     dist.destroy_process_group()
 
@@ -144,7 +152,11 @@ def rank_main(rank, size, folder, only):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, nargs="+", default=[2, 4])
-    parser.add_argument("--only", choices=["collectives", "fsdp"])
+    parser.add_argument(
+        "--only", nargs="+", help="collectives, fsdp, or part of a row's name, such as '1 MB'"
+    )
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--brief", action="store_true", help="leave out the default path")
     arguments = parser.parse_args()
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
     times = " | ".join(f"{name}, ms" for name in COLUMNS)
@@ -153,7 +165,7 @@ def main():
     for size in arguments.ranks:
         with tempfile.TemporaryDirectory() as folder:
             torch.multiprocessing.start_processes(
-                rank_main, (size, folder, arguments.only), size, start_method="fork"
+                rank_main, (size, folder, arguments), size, start_method="fork"
             )
 
 
