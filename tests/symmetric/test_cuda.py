@@ -1,5 +1,7 @@
 """Results, kernels and overlap, with ranks that share one GPU."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -7,9 +9,10 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
-from closeranks.backend.symmetric import choice, ordered
+from closeranks.backend.symmetric import choice, ordered, stream
 from closeranks.backend.symmetric.board import LEAD
 from closeranks.backend.symmetric.fsdp import use_symmetric_memory
+from closeranks.backend.symmetric.pool import Pool
 from closeranks.overlap import analyze
 from tests.symmetric import cases
 from tests.symmetric.cases import SMALL_BUFFER, communicator_of, symmetric_group
@@ -23,6 +26,24 @@ def _profiled(action):
         action()
         torch.cuda.synchronize()
     return analyze(profile).collectives
+
+
+def _reuse_under_a_slow_reader(group, device):
+    """A block is filled again on one stream while the collectives run on another, as under FSDP2."""
+    pool, filling, copy = Pool(device), torch.cuda.Stream(), stream.Stream.copy
+    if group.rank() == 1:
+        stream.Stream.copy = lambda *arguments: (torch.cuda._sleep(5_000_000), copy(*arguments))
+    outputs = torch.zeros(8, 3000, device=device)
+    for index, output in enumerate(outputs):
+        with torch.cuda.stream(filling):
+            source = pool.empty([1000], torch.float32).fill_(index)
+        torch.cuda.current_stream().wait_stream(filling)
+        dist.all_gather_into_tensor(output, source, group=group)
+        torch.cuda.current_stream().synchronize()
+        del source
+    stream.Stream.copy = copy
+    assert all(output.eq(index).all() for index, output in enumerate(outputs))
+    assert pool.nbytes <= 3 * (2 << 20)
 
 
 def _results(device):
@@ -53,6 +74,7 @@ def _results(device):
         dist.barrier()
     works += [dist.broadcast(total, 0, group=group, async_op=True) for _ in range(3 * LEAD)]
     assert all(work.wait() for work in works) and total.item() == 0
+    _reuse_under_a_slow_reader(group, torch.device(device, 0))
     dist.barrier()
     dist.destroy_process_group(group)
 
@@ -71,6 +93,16 @@ def test_a_group_that_was_split_over_hosts_sums_in_the_same_order():
     run_on("cuda", _without_shared_memory, 3)
 
 
+def _compare_zero_cta(group, device, may_stride):
+    """NCCL itself takes only contiguous tensors."""
+    for shape, is_odd in (((0,), False), ((7,), True), ((40_003,), False), ((33, 129), True)):
+        inputs = cases.numbers(group.rank(), (2, *shape), torch.bfloat16)
+        for kind, reduction in (("all_gather_single", None), ("reduce_scatter_single", dist.ReduceOp.SUM)):
+            strided = is_odd and may_stride and reduction is None
+            got = cases.run(kind, group, inputs.to(device), reduction, 0, strided=strided, async_op=is_odd)
+            assert torch.equal(got, cases.by_gloo(kind, dist.group.WORLD, inputs, reduction, 0))
+
+
 def _zero_cta(device):
     library = dist.ProcessGroupNCCL.Options()
     policy = library.config.cta_policy
@@ -82,11 +114,10 @@ def _zero_cta(device):
     assert library.config.cta_policy == policy
     has_multicast = communicator._library._backend.supports_tensor_alloc(communicator._device)
     assert len(communicator._window.data) == 64 << 10 if has_multicast else communicator._window is None
-    for shape, strided in (((0,), False), ((7,), True), ((40_003,), False), ((33, 129), True)):
-        inputs = cases.numbers(group.rank(), (2, *shape), torch.bfloat16)
-        for kind, reduction in (("all_gather_single", None), ("reduce_scatter_single", dist.ReduceOp.SUM)):
-            got = cases.run(kind, group, inputs.to(device), reduction, 0, strided=strided, async_op=strided)
-            assert torch.equal(got, cases.by_gloo(kind, dist.group.WORLD, inputs, reduction, 0))
+    _compare_zero_cta(group, device, may_stride=has_multicast)
+    if not has_multicast:  # The way through a window is the same for ordinary memory.
+        communicator._window = SimpleNamespace(data=torch.empty(64 << 10, dtype=torch.uint8, device=device))
+        _compare_zero_cta(group, device, may_stride=True)
     dist.barrier()
     dist.destroy_process_group(group)
 

@@ -23,13 +23,15 @@ from closeranks.backend.symmetric import choice, stream
 from closeranks.backend.symmetric.board import LEAD
 from closeranks.backend.symmetric.cuda import CudaCommunicator
 from closeranks.backend.symmetric.host import _Turn
-from closeranks.backend.symmetric.pool import Pool
+from closeranks.backend.symmetric.pool import Pool, block_of
 from tests.symmetric import test_faults
 from tests.symmetric.cases import symmetric_group
 from tests.symmetric.processes import needs_x86, run_mortal_ranks, run_on
 
 pytestmark = needs_x86
 _tasks = queue.SimpleQueue()
+_kept = []
+"""A device's allocator would not reuse a tensor's memory before the stream is done with it."""
 
 
 def _nothing(*arguments, **options):
@@ -91,19 +93,15 @@ def _on_pretended_device(device, scenario, *arguments):
     )
     stream.cuda = SimpleNamespace(
         on_device=nullcontext,
-        page_unlock=_nothing,
-        CudaError=OSError,
         write_value=_queued(_write_value),
         wait_value=_queued(_wait_value),
         copy_async=_queued(lambda target, source, nbytes, _: ctypes.memmove(target, source, nbytes)),
     )
-    stream._map_for_device = lambda memory, _: memory.address
     adder = _Turn(SimpleNamespace(board=None, buffer_bytes=1 << 20))
     stream.Stream.combine = staticmethod(_queued(adder.combine))
     choice.HostCommunicator = CudaCommunicator
     Operation.on_cpu = property(lambda op: not (op.inputs or op.outputs))
-    kept = []  # A device's allocator would not reuse a tensor's memory before the stream is done with it.
-    group_module.check = lambda operation, _: kept.append(operation)
+    group_module.check = lambda operation, _: _kept.append(operation)
     item = torch.Tensor.item
     torch.Tensor.item = lambda tensor: _synchronize() or item(tensor)
     return scenario(device, *arguments)
@@ -125,8 +123,14 @@ def _run_ahead(device):
     rows[rank] = rank
     dist.all_gather_into_tensor(rows.view(-1), rows[rank], group=group)
     assert [row[-1].item() for row in rows] == [0, 1, 2]
+    assert not block_of(rows).readers
+    dist.broadcast(total, 0, group=group)
+    (event,) = block_of(rows).readers  # The next meeting tells the pool when the peers have read it.
+    event.synchronize()
     test_faults._stay_away(device)
     test_faults._disagree(device)
+    stream.Stream.combine = lambda *_: _synchronize()  # As the driver does before it first runs a kernel.
+    test_faults._stay_away(device)
 
 
 def test_hosts_run_ahead_and_a_timeout_or_a_mismatch_frees_the_stream():

@@ -32,7 +32,7 @@ class Medium(Protocol):
         """Reduce the sources in their order, by "sum", "max" and so on. The target may be one of them."""
 
     def part(self) -> None:
-        """Wait until no rank reads this rank's tensors any more."""
+        """See to it that an input read in place is not reused under a reader."""
 
 
 def _chunks(nbytes: int, step: int) -> Iterator[tuple[int, int]]:

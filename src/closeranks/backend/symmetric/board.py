@@ -102,7 +102,7 @@ class Board:
         """
         words, data = self._words, self._bytes
         with self._lock:
-            for number in range(self.agreed + 1, last + 1):
+            for number in range(self.agreed + 1, min(last, self.announced) + 1):
                 ours, offset = self._descriptions[number % _DEPTH], _HEAD + number % _DEPTH * _ENTRY
                 for part in self._theirs:
                     if (words[part + ANNOUNCED] - number) & _SIGN:

@@ -108,7 +108,7 @@ def _meet(blueprint: Blueprint) -> tuple[Neighbours | str, _Path | None]:
     try:
         neighbours.map_buffers()
     except CudaError as error:
-        failure = f"rank {blueprint.ranks[blueprint.rank]} cannot map a peer's device memory ({error})"
+        failure = f"rank {blueprint.ranks[blueprint.rank]} cannot map its peers' memory for its GPU ({error})"
     failures = _exchange(blueprint, "mapped", failure.encode(), patience)
     return next((text.decode() for text in failures if text), neighbours), first_path
 

@@ -38,6 +38,7 @@ log = logging.getLogger("closeranks.symmetric")
 
 _SMALL = 256 << 10
 _GRACE_SECONDS = 1.0
+_WATCH_SECONDS = 0.02
 _FAILURES = (RuntimeError, OSError, CudaError)
 
 
@@ -78,6 +79,8 @@ class CudaCommunicator(DeviceCommunicator):
         algorithm = Algorithm(stream, blueprint.rank, neighbours.buffers, neighbours.buffer_bytes, _SMALL)
         self._shared: tuple[Neighbours, Stream, Algorithm] | None = neighbours, stream, algorithm
         self._issuing = threading.Lock()
+        self._latest: _Ticket | None = None
+        """The operation that was issued last, for as long as `_watch` runs."""
         self._works: weakref.WeakValueDictionary[int, Work] = weakref.WeakValueDictionary()
         self._handed_over = 0
         self._failure: tuple[int, Exception] | None = None
@@ -98,11 +101,15 @@ class CudaCommunicator(DeviceCommunicator):
         seconds = operation.timeout.total_seconds() if operation.timeout else self._seconds
         with self._issuing, labelled(operation.kind):
             ticket = _Ticket(neighbours.board.announced + 1, time.monotonic() + seconds, weakref.ref(work))
+            previous, self._latest = self._latest, ticket
+            if previous is None:
+                in_background(partial(self._watch, stream))
             try:
                 inputs = self._announce(neighbours, ticket, operation, call)
                 if call.is_served:
                     perform = partial(calls.perform, algorithm, operation, call, inputs)
-                    self._launch(stream, ticket, operation, work, partial(stream.run, perform))
+                    lent = operation.inputs[0] if call.in_place else None
+                    self._launch(stream, ticket, operation, work, partial(stream.run, perform, lent))
                     return
                 if is_barrier and not operation.asynchronous:
                     self._await_agreement(neighbours, ticket, ticket.number)
@@ -152,12 +159,24 @@ class CudaCommunicator(DeviceCommunicator):
             launch()
             ticket.last_round = stream.round
 
-        self._queue.run(operation, work, run, partial(self._check, ticket))
+        self._queue.run(operation, work, run, lambda: self._check(ticket, ticket.last_round))
         if not self._recoverable and work.launch is not None:
             self._works[ticket.number] = work
             work.launch = _Guarded(work.launch, partial(self._hand_over, ticket))
 
-    def _check(self, ticket: _Ticket) -> None:
+    def _watch(self, stream: Stream) -> None:
+        """Check an operation that is stuck while it is being queued. The driver holds a launch until the
+        stream moves if its queue is full, or if the kernel has yet to be loaded."""
+        time.sleep(_WATCH_SECONDS)  # So that one thread serves a run of operations.
+        while not self._issuing.acquire(timeout=_WATCH_SECONDS):
+            # In this order, so that no round is held to an earlier operation's deadline.
+            last_round, ticket = stream.round, self._latest
+            assert ticket is not None
+            self._check(ticket, last_round)
+        self._latest = None
+        self._issuing.release()
+
+    def _check(self, ticket: _Ticket, last_round: int) -> None:
         """Runs while the device has the operation, and once more when it is done."""
         try:
             shared, failure = self._shared, self._failure
@@ -166,7 +185,7 @@ class CudaCommunicator(DeviceCommunicator):
             if shared is None or shared[0].board.is_spoiled:
                 raise RuntimeError("a rank abandoned the group")
             shared[0].board.compare(ticket.number)
-            shared[0].check(POSTED, ticket.last_round, ticket.deadline)
+            shared[0].check(POSTED, last_round, ticket.deadline)
         except _FAILURES as error:
             self._fail(ticket, error)
 

@@ -56,7 +56,9 @@ class _Route:
 
     def empty(self, size: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
         # In any one term all members have the same kind of communicator, so they decide alike.
-        if isinstance(self.dedicated.link._communicator(), HostCommunicator | CudaCommunicator):
+        is_shared = isinstance(self.dedicated.link._communicator(), HostCommunicator | CudaCommunicator)
+        # A CUDA graph would go on writing to a block that the pool has given to another tensor.
+        if is_shared and not (device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
             return self.pool.empty(size, dtype)
         return torch.empty(size, dtype=dtype, device=device)
 

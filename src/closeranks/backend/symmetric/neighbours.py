@@ -10,6 +10,7 @@ import select
 import socket
 import struct
 import time
+import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -18,6 +19,7 @@ from torch import Tensor
 from closeranks.backend.communicator import Blueprint
 from closeranks.backend.symmetric import pool
 from closeranks.backend.symmetric.board import Board
+from closeranks.transport import cuda
 from closeranks.transport.link import not_inherited
 from closeranks.transport.memory import Shareable, SharedMemory, map_shared
 
@@ -34,6 +36,12 @@ def _new_socket() -> socket.socket:
 def _is_this_user(connection: socket.socket) -> bool:
     credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     return bool(_CREDENTIALS.unpack(credentials)[1] == os.geteuid())
+
+
+def _unmap(pid: int, memory: SharedMemory, device: int) -> None:
+    if pid == os.getpid():
+        with suppress(cuda.CudaError):  # After a device error, the context has nothing left to undo.
+            cuda.page_unlock(memory.address, device)
 
 
 class Doorway:
@@ -75,6 +83,8 @@ class Neighbours:
     """Mappings last as long as this object, also those of a rank that has died."""
 
     board: Board
+    board_address: int
+    """As the group's device sees it."""
     buffers: list[int]
     """The address of each member's staging buffer."""
 
@@ -93,11 +103,19 @@ class Neighbours:
             connection.close()
 
     def map_buffers(self) -> None:
-        """Raises `CudaError` if this rank's device cannot reach another's."""
+        """Raises `CudaError` if this rank's device cannot reach another's, or the board."""
         memory = self._memory(0, _BOARD)
         assert isinstance(memory, SharedMemory)
         self.board = Board(memory, self._rank, self._ranks)
         self.buffers = [self._memory(member, _BUFFER).address for member in range(len(self._ranks))]
+        self.board_address = memory.address if self._device is None else self._map_for(self._device, memory)
+
+    def _map_for(self, device: int, memory: SharedMemory) -> int:
+        flags = cuda.driver().CU_MEMHOSTREGISTER_PORTABLE | cuda.driver().CU_MEMHOSTREGISTER_DEVICEMAP
+        with cuda.on_device(device):
+            cuda.call("cuMemHostRegister", memory.address, memory.nbytes, flags)
+            weakref.finalize(self, _unmap, os.getpid(), memory, device).atexit = False
+            return int(cuda.call("cuMemHostGetDevicePointer", memory.address, 0))
 
     def _offer(self, number: int, memory: Shareable) -> None:
         assert memory.fd is not None

@@ -5,7 +5,7 @@ import threading
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
@@ -24,6 +24,8 @@ _blocks: "weakref.WeakValueDictionary[int, Block]" = weakref.WeakValueDictionary
 class Block:
     number: int
     memory: Shareable
+    readers: list[torch.cuda.Event] = field(default_factory=list)
+    """When these have passed, no other rank reads the block."""
 
 
 def new_memory(nbytes: int, device: torch.device) -> Shareable:
@@ -33,6 +35,13 @@ def new_memory(nbytes: int, device: torch.device) -> Shareable:
 def block_of(tensor: Tensor) -> Block | None:
     """The block that holds the tensor, if it came from a pool."""
     return _blocks.get(tensor.untyped_storage().data_ptr())
+
+
+def reuse_after(tensor: Tensor, event: torch.cuda.Event) -> None:
+    """The stream that next takes the tensor's block will wait for `event`."""
+    block = block_of(tensor)
+    assert block is not None
+    block.readers.append(event)
 
 
 class _Lease:
@@ -50,6 +59,9 @@ class Pool:
     """Reuses memory by the rule of torch's CUDA allocator, which FSDP2's synchronisation is written for:
     a block is free once its tensors are gone, and only for the stream that it was allocated on.
 
+    Do not write to a tensor that has been a collective's input: on a device, peers may still be reading it
+    when the work is done. Drop it, and take another.
+
     It never shrinks, since the peers keep what they have mapped.
     """
 
@@ -65,6 +77,8 @@ class Pool:
         with self._lock:
             free = self._free[0 if is_host else torch.cuda.current_stream(self.device).cuda_stream]
             block = self._take(free, nbytes)
+        while block.readers:
+            block.readers.pop().wait(torch.cuda.current_stream(self.device))
         lease: Any
         if isinstance(block.memory, SharedMemory):
             lease = block.memory.array[:]

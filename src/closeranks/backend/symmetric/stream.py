@@ -1,33 +1,22 @@
 """The algorithm's medium on a CUDA stream."""
 
-import os
 import threading
 import time
-import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 import torch
+from torch import Tensor
 
 from closeranks._compat.profiling import copy_through_torch, is_profiling
+from closeranks.backend.symmetric import pool
 from closeranks.backend.symmetric.board import MASK, POSTED
 from closeranks.backend.symmetric.calls import reduced
 from closeranks.backend.symmetric.neighbours import Neighbours
 from closeranks.transport import cuda
-from closeranks.transport.memory import SharedMemory
 
-
-def _map_for_device(memory: SharedMemory, device: int) -> int:
-    flags = cuda.driver().CU_MEMHOSTREGISTER_PORTABLE | cuda.driver().CU_MEMHOSTREGISTER_DEVICEMAP
-    with cuda.on_device(device):
-        cuda.call("cuMemHostRegister", memory.address, memory.nbytes, flags)
-        return int(cuda.call("cuMemHostGetDevicePointer", memory.address, 0))
-
-
-def _unmap(pid: int, memory: SharedMemory, device: int) -> None:
-    if pid == os.getpid():
-        with suppress(cuda.CudaError):  # After a device error, the context has nothing left to undo.
-            cuda.page_unlock(memory.address, device)
+_LEGACY_STREAM = 1
+"""torch's default stream. It calls that 0, which cuda-bindings can be set to read as the thread's own."""
 
 
 class Stream:
@@ -36,25 +25,26 @@ class Stream:
     def __init__(self, neighbours: Neighbours, rank: int, device: torch.device) -> None:
         self.round = 0
         self._neighbours, self._device = neighbours, device
-        board = neighbours.board
-        base = _map_for_device(board.memory, device.index)
-        weakref.finalize(self, _unmap, os.getpid(), board.memory, device.index).atexit = False
+        board, base = neighbours.board, neighbours.board_address
         self._theirs = [base + board.offset_of(member, POSTED) for member in range(len(neighbours.buffers))]
         self._ours = self._theirs.pop(rank)
         self._handle = 0
         self._end = torch.cuda.Event()
+        self._lent: list[Tensor] = []
         self._is_released = False
 
-    def run(self, perform: Callable[[], None]) -> None:
-        """Queue one operation. The caller orders it after the one before."""
+    def run(self, perform: Callable[[], None], lent: Tensor | None) -> None:
+        """Queue one operation, whose peers read `lent` in place. The caller orders it after the last one."""
         if self._is_released:
             raise RuntimeError("the group was abandoned")
         stream = torch.cuda.current_stream(self._device)
-        self._handle = stream.cuda_stream
+        self._handle = stream.cuda_stream or _LEGACY_STREAM
         with cuda.on_device(self._device.index):
             try:
                 perform()
             finally:
+                if lent is not None:
+                    self._lent.append(lent)
                 self._end.record(stream)
 
     def meet(self) -> None:
@@ -62,8 +52,14 @@ class Stream:
         cuda.write_value(self._ours, self.round & MASK, self._handle)
         for address in self._theirs:
             cuda.wait_value(address, self.round & MASK, self._handle)
+        while self._lent:
+            event = torch.cuda.Event()
+            event.record(torch.cuda.current_stream(self._device))
+            pool.reuse_after(self._lent.pop(), event)
 
-    part = meet
+    def part(self) -> None:
+        """Nobody waits for the readers. The input is kept from its pool until the next meeting instead, to
+        which they come only when they have read it."""
 
     def copy(self, target: int, source: int, nbytes: int) -> None:
         if nbytes and is_profiling():
