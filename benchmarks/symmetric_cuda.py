@@ -21,7 +21,9 @@ from closeranks.backend.options import BackendOptions
 from closeranks.backend.symmetric.pool import Pool
 
 PLAIN = "plain copies"
-REPEATS, ROUNDS = 20, 3
+REPEATS, ROUNDS = 20, 5
+STOCK = 3
+"""Buffers in a pool: the one in use, the one that peers may still read, and one to spare."""
 
 
 def slowest(call):
@@ -52,24 +54,34 @@ def torchs_gather(output, source):
 
 
 def contenders(output, source):
-    def gather(target, ours, **options):
-        group = dist.new_group(
-            backend="closeranks", pg_options=BackendOptions(symmetric_memory=True, **options)
-        )
-        return partial(dist.all_gather_into_tensor, target.view(-1), ours, group=group)
+    def new_group(**options):
+        options = BackendOptions(symmetric_memory=True, **options)
+        return dist.new_group(backend="closeranks", pg_options=options)
 
-    pooled = Pool(source.device).empty(output.shape, output.dtype)
-    ours = pooled[dist.get_rank()].copy_(source)
+    def staged(**options):
+        return partial(dist.all_gather_into_tensor, output.view(-1), source, group=new_group(**options))
+
+    def from_pool(in_place):
+        """Each call takes a buffer from the pool and drops it, as FSDP2 does, so it pays for the reuse."""
+        pool, group, latest = Pool(source.device), new_group(), [output]
+        stock = [pool.empty(output.shape, output.dtype).zero_() for _ in range(STOCK)]
+        while stock:
+            stock.pop()[rank] = source
+
+        def call():
+            rows = pool.empty(output.shape, output.dtype)
+            latest[0] = rows if in_place else output
+            dist.all_gather_into_tensor(latest[0].view(-1), rows[rank], group=group)
+
+        return call, lambda: latest[0]
+
+    rank, whole = dist.get_rank(), 2 * len(source)
     yield PLAIN, lambda: [row.copy_(source) for row in output], None
-    yield "closeranks, any tensors", gather(output, source), output
-    yield (
-        "closeranks, any tensors, in one chunk",
-        gather(output, source, buffer_bytes=2 * len(source)),
-        output,
-    )
-    yield "closeranks, input in symmetric memory", gather(output, ours), output
-    yield "closeranks, in place as under FSDP2", gather(pooled, ours), pooled
-    yield "torch's symmetric memory", torchs_gather(output, source), output
+    yield "closeranks, in place as under FSDP2", *from_pool(in_place=True)
+    yield "closeranks, input in symmetric memory", *from_pool(in_place=False)
+    yield "closeranks, any tensors, in one chunk", staged(buffer_bytes=whole), lambda: output
+    yield "closeranks, any tensors", staged(), lambda: output
+    yield "torch's symmetric memory", torchs_gather(output, source), lambda: output
 
 
 def rank_main(rank, size, folder, megabytes):
@@ -85,7 +97,7 @@ def rank_main(rank, size, folder, megabytes):
     for name, call, result in contenders(output, source):
         output.zero_()
         slowest(call)
-        assert result is None or all(row.eq(peer).all() for peer, row in enumerate(result)), name
+        assert result is None or all(row.eq(peer).all() for peer, row in enumerate(result())), name
         times[name] = statistics.median(slowest(call) for _ in range(ROUNDS))
         if rank == 0:
             print(
