@@ -20,7 +20,7 @@ lint: $(VENV)/.tools
 	$(BIN)/lint-imports
 	$(BIN)/closeranks check
 
-# Installs a built wheel outside the checkout, and runs the demo and a diagnosis from it.
+# Installs from a git URL and from a built wheel, outside the checkout, and runs the demo and a diagnosis from each.
 wheel-check: $(VENV)/.tools
 	.ci/check-wheel $(BIN)/python
 
