@@ -1,14 +1,13 @@
 """Rings as files in a run folder."""
 
-import os
 import re
-import threading
 import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
 
+from closeranks._files import write_atomically
 from closeranks.recorder.layout import MAX_SIZE, RingError
 from closeranks.recorder.reader import Reader
 from closeranks.recorder.records import FORMAT, Ending, Recording
@@ -48,12 +47,7 @@ class RingCopy:
         stacks = stacks.encode(errors="replace").decode()
         saved = _Saved(FORMAT, self.taken_ns, zlib.compress(self.image, 1), ending, stacks)
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_name(f".{path.name}.{os.getpid()}.{threading.get_ident()}.partial")
-        try:
-            partial.write_bytes(FILE_MAGIC + msgspec.msgpack.encode(saved))
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        write_atomically(path, FILE_MAGIC + msgspec.msgpack.encode(saved))
         return path
 
 
