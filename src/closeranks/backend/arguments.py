@@ -6,7 +6,6 @@ from typing import Any
 from torch import Tensor
 from torch.distributed import ReduceOp
 
-from closeranks._compat.c10d import reduction_name
 from closeranks.backend.communicator import Blueprint
 from closeranks.backend.operations import Kind, Operation
 
@@ -15,39 +14,49 @@ _BITWISE = frozenset({"band", "bor", "bxor"})
 _ROOTED = frozenset({Kind.BROADCAST, Kind.REDUCE, Kind.GATHER, Kind.SCATTER})
 
 
-def general(kind: Kind, options: Any) -> dict[str, Any]:
-    """An `Operation`'s fields from torch's options. The short forms pass a root or a reduction instead."""
-    fields: dict[str, Any] = {"asynchronous": getattr(options, "asyncOp", True)}
-    timeout = getattr(options, "timeout", None)
-    if timeout is not None and timeout.days >= 0:
-        fields["timeout"] = timeout
+def operation_from(
+    kind: Kind, inputs: Sequence[Tensor], outputs: Sequence[Tensor], options: Any
+) -> Operation:
+    """`options` are torch's. The short forms of its calls pass a root or a reduction instead."""
+    root = reduction = None
     if kind in _ROOTED:
-        fields["root"] = options if isinstance(options, int) else getattr(options, "rootRank", 0)
+        root = options if isinstance(options, int) else getattr(options, "rootRank", 0)
     if kind in _REDUCING:
-        is_reduction = isinstance(options, ReduceOp | ReduceOp.RedOpType)
-        fields["reduction"] = options if is_reduction else getattr(options, "reduceOp", ReduceOp.SUM)
-    return fields
+        reduction = getattr(options, "reduceOp", None)
+        if reduction is None:
+            reduction = options if isinstance(options, ReduceOp | ReduceOp.RedOpType) else ReduceOp.SUM
+    timeout = getattr(options, "timeout", None)
+    if timeout is not None and timeout.days < 0:
+        timeout = None
+    return Operation(kind, inputs, outputs, root, reduction, getattr(options, "asyncOp", True), timeout)
 
 
 def check(op: Operation, blueprint: Blueprint) -> None:
-    size, rank = blueprint.size, blueprint.rank
-    if op.root is not None and not 0 <= op.root < size:
-        raise ValueError(f"{op.kind}: there is no rank {op.root} in a group of {size}")
-    if blueprint.device.type == "cpu" and not op.on_cpu:
+    if op.root is not None and not 0 <= op.root < blueprint.size:
+        raise ValueError(f"{op.kind}: there is no rank {op.root} in a group of {blueprint.size}")
+    if not op.on_cpu and blueprint.device.type == "cpu":
         raise ValueError(
             f"{op.kind} got a tensor on {(op.inputs or op.outputs)[0].device}, but this rank's groups are on "
             "the CPU. Each rank needs a device of its own, or `closeranks run --share-gpu`."
         )
     # A library reports these mistakes as it does a lost peer, and the step would then be repeated in vain.
-    if op.reduction is not None and reduction_name(op.reduction) in _BITWISE:
+    if op.reduction_name in _BITWISE:
         _integers(op)
-    if op.is_p2p and op.on_cpu:
-        _message(op, rank)
-    if op.inputs is op.outputs or op.is_p2p:
-        return
-    if len({tensor.dtype for tensor in (*op.inputs, *op.outputs)}) > 1 and not op.kind.endswith("single"):
+    if op.is_p2p:
+        if op.on_cpu:
+            _message(op, blueprint.rank)
+    elif op.inputs is not op.outputs:
+        _sizes(op, blueprint.size, blueprint.rank)
+
+
+def _sizes(op: Operation, size: int, rank: int) -> None:
+    if not op.kind.endswith("single") and len({tensor.dtype for tensor in (*op.inputs, *op.outputs)}) > 1:
         raise ValueError(f"{op.kind}: all tensors must have one dtype")
     match op.kind:
+        case Kind.ALL_GATHER_SINGLE:
+            _multiples(op, op.inputs, op.outputs, size)
+        case Kind.REDUCE_SCATTER_SINGLE:
+            _multiples(op, op.outputs, op.inputs, size)
         case Kind.ALL_GATHER:
             _one_for_each(op, op.outputs, size, rank, op.inputs[0])
         case Kind.GATHER if op.root == rank:
@@ -59,10 +68,6 @@ def check(op: Operation, blueprint: Blueprint) -> None:
         case Kind.ALL_TO_ALL:
             _one_for_each(op, op.inputs, size, rank, None)
             _one_for_each(op, op.outputs, size, rank, op.inputs[rank])
-        case Kind.ALL_GATHER_SINGLE:
-            _multiples(op, op.inputs, op.outputs, size)
-        case Kind.REDUCE_SCATTER_SINGLE:
-            _multiples(op, op.outputs, op.inputs, size)
         case Kind.ALL_TO_ALL_SINGLE:
             _splits(op.inputs[0], op.input_splits, size)
             _splits(op.outputs[0], op.output_splits, size)

@@ -12,7 +12,7 @@ from torch import Tensor
 from closeranks._compat.callers import batch_length
 from closeranks._compat.compiler import never_compiled
 from closeranks._compat.dispatcher import attach_backend
-from closeranks.backend.arguments import check, general
+from closeranks.backend.arguments import check, operation_from
 from closeranks.backend.link import Link
 from closeranks.backend.operations import Kind, Operation
 from closeranks.backend.reconfigure import Reconfiguration
@@ -38,8 +38,10 @@ class _Calls:
     _batch: list[Operation]
     _coalescing = False
 
-    def _issue(self, kind: Kind, inputs: Any, outputs: Any, options: Any, **fields: Any) -> Work:
-        operation = Operation(kind, inputs, outputs, **general(kind, options), **fields)
+    def _issue(self, kind: Kind, inputs: Any, outputs: Any, options: Any) -> Work:
+        return self._start(operation_from(kind, inputs, outputs, options))
+
+    def _start(self, operation: Operation) -> Work:
         check(operation, self.link.blueprint)
         return self.link.issue(operation)
 
@@ -79,8 +81,9 @@ class _Calls:
     def all_to_all_single(
         self, output: Tensor, source: Tensor, output_splits: Any, input_splits: Any, opts: Any = None
     ) -> Work:
-        splits = {"input_splits": input_splits or (), "output_splits": output_splits or ()}
-        return self._issue(Kind.ALL_TO_ALL_SINGLE, [source], [output], opts, **splits)
+        operation = operation_from(Kind.ALL_TO_ALL_SINGLE, [source], [output], opts)
+        operation.input_splits, operation.output_splits = input_splits or (), output_splits or ()
+        return self._start(operation)
 
     def gather(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
         return self._issue(Kind.GATHER, _listed(inputs), _flat(outputs), opts)

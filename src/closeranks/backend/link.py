@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from torch.distributed import PrefixStore, Store
 
-from closeranks._compat.c10d import clone_of, reduction_name
+from closeranks._compat.c10d import clone_of
 from closeranks.backend import kinds
 from closeranks.backend.communicator import Blueprint, Communicator
 from closeranks.backend.errors import FaultError
@@ -179,16 +179,15 @@ class Link:
         for op in operation.parts or (operation,):
             other = None if op.root is None else ranks[op.root]
             root, peer = (None, other) if op.is_p2p else (other, None)
-            reduction = None if op.reduction is None else reduction_name(op.reduction)
             tokens.append(
                 recorder.begin(
                     self._handle,
-                    op.kind.value,
+                    op.kind,
                     op.inputs,
                     op.outputs,
                     root=root,
                     peer=peer,
-                    reduction=reduction,
+                    reduction=op.reduction_name,
                     asynchronous=operation.asynchronous,
                 )
             )

@@ -1,12 +1,14 @@
 """One description for every collective and point-to-point call, whatever torch's version names it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from enum import StrEnum
 from typing import Any
 
 from torch import Tensor
+
+from closeranks._compat.c10d import reduction_name
 
 
 class Kind(StrEnum):
@@ -49,10 +51,13 @@ class Operation:
     output_splits: Sequence[int] = ()
     tag: int = 0
     parts: Sequence["Operation"] = ()
+    is_p2p: bool = field(init=False)
+    reduction_name: str | None = field(init=False)
+    """Such as "sum". Asking a `ReduceOp` is slow, so it is done once."""
 
-    @property
-    def is_p2p(self) -> bool:
-        return self.kind in _POINT_TO_POINT
+    def __post_init__(self) -> None:
+        self.is_p2p = self.kind in _POINT_TO_POINT
+        self.reduction_name = None if self.reduction is None else reduction_name(self.reduction)
 
     @property
     def on_cpu(self) -> bool:

@@ -43,6 +43,26 @@ class Work(dist.Work):
     so that its failure is known before its result is used.
     """
 
+    # Every operation makes one, and an attribute of a C++ class is slow to set unless it has a slot.
+    __slots__ = (
+        "_ended",
+        "_future",
+        "_gate",
+        "_is_synchronous",
+        "_lenient",
+        "_owner",
+        "_verified",
+        "error",
+        "kind",
+        "launch",
+        "lock",
+        "outputs",
+        "source",
+        "term",
+        "tokens",
+        "witness",
+    )
+
     def __init__(self, operation: Operation, owner: Owner, *, lenient: bool, verified: bool) -> None:
         super().__init__()
         self.kind = operation.kind

@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.distributed import ReduceOp
 from torch.nn import Parameter
 
-from closeranks._compat.c10d import reduction_name
 from closeranks.backend.operations import Kind, Operation
 from closeranks.backend.reductions import prescaled, reduce_rows
 from closeranks.backend.symmetric import pool
@@ -46,8 +45,7 @@ class Call(NamedTuple):
 
 
 def examine(op: Operation) -> Call:
-    kind = op.kind
-    reduction = None if op.reduction is None else reduction_name(op.reduction)
+    kind, reduction = op.kind, op.reduction_name
     if kind in _UNEVEN:
         return _call(kind, ((None, op.inputs[0].dtype),), None, None, False)
     tensors = op.outputs if kind in _SIZED_BY_OUTPUTS else op.inputs
