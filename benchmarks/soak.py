@@ -1,107 +1,128 @@
-"""Many faults in one job: does it end with the same bits, and do descriptors, threads and memory stay flat?
+"""Fault after fault, in every layout: are the bits the same, does nothing hang, and does nothing leak?
 
-    python benchmarks/soak.py --layout ddp|fsdp|grid --steps 1000 [--symmetric] [--gpu] [--rate 0.2]
+    python benchmarks/soak.py                                   the whole matrix
+    python benchmarks/soak.py --folder DIR --slice 60           the next slice of it; repeat until it exits 0
+    python benchmarks/soak.py --gpu                             ranks share one GPU, over NCCL
 
-The last rank is spared every fault, so that there is one worker that lives through all the recoveries.
+It exits with 1 after a failure, whose files it keeps, and with 3 while slices remain. The rows across hosts
+need root, iproute2, nftables and etcd. tests/soak/driver.py says what is done and checked.
 """
 
 import argparse
-import hashlib
 import json
-import os
-import subprocess
+import shutil
 import sys
 import tempfile
-import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from fnmatch import fnmatch
 from pathlib import Path
 
-import psutil
+import pytest
 
-parser = argparse.ArgumentParser()
-parser.add_argument("--layout", choices=["ddp", "fsdp", "grid"], default="ddp")
-parser.add_argument("--steps", type=int, default=1000)
-parser.add_argument("--rate", type=float, default=0.25)
-parser.add_argument("--seed", type=int, default=0)
-parser.add_argument("--spares", type=int, default=2)
-parser.add_argument("--symmetric", action="store_true")
-parser.add_argument("--gpu", action="store_true")
-parser.add_argument("--folder")
-args = parser.parse_args()
-RANKS = 4 if args.layout == "grid" else 3
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from tests.soak.driver import ALLOWED_GROWTH, soak
+from tests.soak.live import Setting, SoakError
+
+LAYOUTS = ("ddp", "fsdp", "grid")
 
 
-def usage(process):
-    return [process.num_fds(), process.num_threads(), process.memory_info().rss >> 20]
+def matrix(gpu: bool) -> dict[Setting, int]:
+    """The faults that each setting is to take."""
+    one_host = [Setting(layout, symmetric, gpu=gpu) for symmetric in (False, True) for layout in LAYOUTS]
+    if gpu:
+        return dict.fromkeys(one_host, 12)
+    across = [
+        Setting("ddp", False, "embedded"),
+        Setting("fsdp", False, "etcd"),
+        Setting("grid", True, "etcd"),
+    ]
+    return dict.fromkeys(one_host, 135) | dict.fromkeys(across, 70)
 
 
-def worker():
-    import torch
-    from torch import nn
-    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
-
-    import closeranks as cr
-
-    device = "cuda" if args.gpu else "cpu"
-    job = cr.init(tp=2 if args.layout == "grid" else 1, device=device, symmetric_memory=args.symmetric)
-    is_witness = job.rank == RANKS - 1
-    if is_witness:
-        os.environ.pop("CLOSERANKS_CHAOS", None)
-    torch.manual_seed(0)
-    net = nn.Sequential(nn.Linear(16, 256), nn.Tanh(), nn.Linear(256, 16)).to(job.device)
-    if args.layout == "grid":
-        parallelize_module(net, job.groups.mesh("tp"), {"0": ColwiseParallel(), "2": RowwiseParallel()})
-    model = (cr.replicate if args.layout == "ddp" else cr.shard)(net, groups=job.groups)
-    optimizer = torch.optim.AdamW(model.parameters())
-    torch.manual_seed(job.groups.dp.rank())
-    samples = []
-    for step in job.steps(args.steps, state={"model": model, "optimizer": optimizer}):
-        with step:
-            inputs = torch.randn(8, 16).to(job.device)
-            optimizer.zero_grad()
-            loss = (model(inputs) - inputs.flip(1)).square().mean()
-            loss.backward()
-            optimizer.step()
-            torch.distributed.all_reduce(loss.detach(), group=job.groups.world)
-        if is_witness and step.committed and step.index in (args.steps // 5, args.steps - 1):
-            time.sleep(2)  # Abandoned communicators are freed in the background.
-            samples.append({"worker": usage(psutil.Process()), "agent": usage(psutil.Process().parent())})
-    local = [getattr(p, "to_local", p.detach)().detach().cpu().numpy().tobytes() for p in model.parameters()]
-    report = {"rank": job.rank, "weights": hashlib.sha256(b"".join(local)).hexdigest(), "samples": samples}
-    print(json.dumps(report) + "\n", end="")
+def read_runs(folder: Path, setting: Setting) -> list[dict]:
+    return [json.loads(path.read_text()) for path in sorted(folder.glob(f"{setting.name}.*.json"))]
 
 
-def run(folder, *flags):
-    command = [sys.executable, "-m", "closeranks", "run", f"--nproc-per-node={RANKS}", f"--run-dir={folder}"]
-    command += ["--start-method=forkserver", "--heartbeat-timeout=0.3", "--max-restarts=100000", *flags]
-    command += [*["--share-gpu"] * args.gpu, __file__, *sys.argv[1:]]
-    variables = os.environ | {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
-    done = subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
-    if done.returncode:
-        sys.exit(done.stderr[-5000:])
-    reports = sorted(map(json.loads, done.stdout.splitlines()), key=lambda report: report["rank"])
-    events = [json.loads(line) for line in Path(folder, "events.jsonl").read_text().splitlines()]
-    return reports, [event for event in events if event["event"] == "fault"]
+def faults_in(runs: list[dict]) -> Counter:
+    return sum((Counter(run.get("faults", {})) for run in runs), Counter())
 
 
-def main():
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(args.folder or scratch)
-        calm, _ = run(folder / "calm")
-        chaos = f"--chaos={args.seed}", f"--chaos-rate={args.rate}", f"--spares={args.spares}"
-        rough, faults = run(folder / "rough", *chaos)
-    is_same = [report["weights"] for report in calm] == [report["weights"] for report in rough]
-    print(
-        f"{' '.join(sys.argv[1:])}: {len(faults)} faults, weights {'identical' if is_same else 'DIFFERENT'}"
-    )
-    early, late = rough[-1]["samples"][0], rough[-1]["samples"][-1]
-    for name in early:
-        changes = (
-            f"{a} -> {b} {what}"
-            for a, b, what in zip(early[name], late[name], ("fds", "threads", "MB"), strict=True)
+def run_once(args: argparse.Namespace, setting: Setting, faults: int) -> None:
+    seed = args.seed + len(read_runs(args.folder, setting))
+    folder = args.folder / f"{setting.name}.{seed}"
+    shutil.rmtree(folder, ignore_errors=True)
+    try:
+        run = soak(
+            folder,
+            setting,
+            faults=faults,
+            seed=f"{setting.name}/{seed}",
+            seconds=args.slice or float("inf"),
+            patience=args.deadline,
         )
-        print(f"  {name}, from a fifth of the way to the end: {', '.join(changes)}")
-    sys.exit(not is_same)
+        shutil.rmtree(folder)
+        print(f"{folder.name}: {sum(run['faults'].values())} faults in {run['seconds']:.0f} s", flush=True)
+    except SoakError as error:
+        run = {"failure": str(error).splitlines()[0]}
+        print(f"{folder.name} FAILED, and its files are in {folder}: {error}", flush=True)
+    except pytest.skip.Exception as reason:
+        run = {"failure": f"not run: {reason}"}
+    Path(f"{folder}.json").write_text(json.dumps(run))
+
+
+def print_table(runs: dict[Setting, list[dict]]) -> None:
+    print(
+        "| Setting | Runs | Faults | Whole hosts | Steps | Result | Most growth: "
+        + ", ".join(ALLOWED_GROWTH),
+        "|",
+    )
+    print("|---" * 7 + "|")
+    for setting, some in runs.items():
+        faults, growths = faults_in(some), [item for run in some for item in run.get("growth", {}).items()]
+        most = [max((n for key, n in growths if key.endswith(what)), default=0) for what in ALLOWED_GROWTH]
+        result = "; ".join(run["failure"] for run in some if "failure" in run) or "identical" * bool(some)
+        hosts = sum(count for kind, count in faults.items() if kind.startswith("host"))
+        steps = sum(run.get("steps", 0) for run in some)
+        cells = setting.name, len(some), faults.total(), hosts, steps, result, ", ".join(map(str, most))
+        print("|", " | ".join(map(str, cells)), "|")
+    faults = faults_in([run for some in runs.values() for run in some])
+    print(f"\n{faults.total()} faults:", ", ".join(f"{kind} {count}" for kind, count in faults.most_common()))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--only", nargs="+", default=["*"], help="Settings, such as ddp-gloo or '*-nccl'.")
+    parser.add_argument("--faults", type=int, help="For each setting.")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--gpu", action="store_true")
+    parser.add_argument("--parallel", type=int, default=1, help="Settings that run at once.")
+    parser.add_argument("--folder", type=Path, help="Keeps the results. A later call goes on from them.")
+    parser.add_argument(
+        "--slice", type=float, metavar="SECONDS", help="Run one job, and strike it this long."
+    )
+    parser.add_argument("--deadline", type=float, default=60, help="A longer recovery is a hang.")
+    args = parser.parse_args()
+    args.folder = (args.folder or Path(tempfile.mkdtemp(prefix="soak-"))).absolute()
+    wanted = {
+        setting: args.faults or faults
+        for setting, faults in matrix(args.gpu).items()
+        if any(fnmatch(setting.name, pattern) for pattern in args.only)
+    }
+    if not wanted:
+        parser.error(f"--only matches none of {', '.join(setting.name for setting in matrix(args.gpu))}")
+
+    def missing() -> list[tuple[Setting, int]]:
+        counts = ((s, n - faults_in(read_runs(args.folder, s)).total()) for s, n in wanted.items())
+        return sorted((item for item in counts if item[1] > 0), key=lambda item: -item[1] / wanted[item[0]])
+
+    with ThreadPoolExecutor(args.parallel) as pool:
+        list(pool.map(lambda item: run_once(args, *item), missing()[: args.parallel if args.slice else None]))
+    runs = {setting: read_runs(args.folder, setting) for setting in wanted}
+    print_table(runs)
+    return 1 if any("failure" in run for some in runs.values() for run in some) else 3 * bool(missing())
 
 
 if __name__ == "__main__":
-    worker() if "WORLD_SIZE" in os.environ else main()
+    sys.exit(main())
