@@ -1,20 +1,23 @@
 """How long a lost host stops a job: real agents on loopback, three hosts of one rank, and a spare host.
 
-    python -m benchmarks.hosts [--layout ddp|fsdp] [--megabytes 0] [--losses 2]
+    python -m benchmarks.hosts [--layout ddp|fsdp] [--megabytes 0] [--losses 2] [--coordinator]
 
 A host is frozen whole in the middle of a step, which to the others is a silent loss. It is replaced once
 every rank runs again. It then returns, and is the spare for the next loss. Beside that stands the time that
-the transport takes to move one rank's state once, over TCP into fresh memory.
+the transport takes to move one rank's state once, over TCP into fresh memory. With --coordinator
+the job meets through etcd, and the host that is lost is the coordinator's.
 """
 
 import argparse
 import signal
 import tempfile
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
 from closeranks.transport import Endpoint, SharedMemory
 from tests.hosts.harness import TIMEOUT, Job
+from tests.hosts.network import Etcd
 
 
 def time_to_move(size: int) -> float:
@@ -30,11 +33,13 @@ def main() -> None:
     parser.add_argument("--layout", choices=["ddp", "fsdp"], default="ddp")
     parser.add_argument("--megabytes", type=int, default=0, help="Further weights in the model.")
     parser.add_argument("--losses", type=int, default=2)
+    parser.add_argument("--coordinator", action="store_true")
     args = parser.parse_args()
     size = max(1, (args.megabytes << 20) // (3 if args.layout == "fsdp" else 1))
     with (
         tempfile.TemporaryDirectory() as folder,
-        Job(Path(folder), "train.py", args.layout, f"--ballast={args.megabytes}") as job,
+        Etcd(Path(folder, "etcd")) if args.coordinator else nullcontext() as etcd,
+        Job(Path(folder), "train.py", args.layout, f"--ballast={args.megabytes}", etcd=etcd) as job,
     ):
         job.allow(0)
         for node in range(4):
@@ -43,7 +48,11 @@ def main() -> None:
             step = 4 * (loss + 1)
             job.wait_for("spare_host_ready", loss + 1)
             job.run_to(step)
-            victim, began = job.holder(1 + loss % 2), time.time()
+            victim = job.holder(1 + loss % 2)
+            if args.coordinator:
+                pid = job.events("coordinator_elected")[-1]["pid"]
+                victim = next(agent for agent in job.agents if agent.process.pid == pid)
+            began = time.time()
             victim.signal_all(signal.SIGSTOP)
             job.allow(step + 1)
             recovery = job.wait_for("recovered", loss + 1)

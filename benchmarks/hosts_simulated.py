@@ -107,11 +107,14 @@ class Agent:
 
     def on_frame(self, connection: object, frame: frames.Downward) -> None:
         if isinstance(frame, Echo):
-            if self.uplink.opens(frame):
+            if self.uplink.opens(frame, time.monotonic()):
                 self.beat()
                 self.send(m.Join(self.node, m.Contact(f"host-{self.node}", "127.0.0.1", 1)))
             self.uplink.on_echo(frame, time.monotonic())
-        elif isinstance(frame, Command) and (order := self.uplink.on_command(frame)) is not None:
+        elif (
+            isinstance(frame, Command)
+            and (order := self.uplink.on_command(frame, time.monotonic())) is not None
+        ):
             self.fleet.note(type(order))
             self.obey(order)
 

@@ -89,12 +89,12 @@ class Agent:
         if sender is not self.leader:
             return
         if isinstance(packet, Echo):
-            if self.uplink.opens(packet):
+            if self.uplink.opens(packet, self.world.now):
                 self.transmit(self.uplink.beat(self.world.now))
                 self.perform(self.host.join(self.node, m.Contact(self.name)))
             for news in self.uplink.on_echo(packet, self.world.now):
                 self.transmit(news)
-        elif (order := self.uplink.on_command(packet)) is not None:
+        elif (order := self.uplink.on_command(packet, self.world.now)) is not None:
             self.world.observe(self, order)
             if isinstance(order, m.Begin):
                 self.memory = defaultdict(set)
@@ -122,15 +122,15 @@ class Agent:
         if self.host.term != term or roster.node is None:
             return
         near = {node: world.named(contact.host) for node, contact in self.host.place.neighbours.items()}
-        buddies = [near[node] for node in around(roster.node, world.nodes, 1)]
-        if not all(world.reaches(self, buddy) for buddy in buddies):
+        buddies = [near.get(node) for node in around(roster.node, world.nodes, 1)]
+        if not all(buddy and world.reaches(self, buddy) for buddy in buddies):
             self.later(0.1, self.fetch, term)
             return
         for rank in roster.ranks:
             self.memory[rank] = set(next((b.memory[rank] for b in buddies if b.memory[rank]), ()))
         self.perform(self.host.on_fetched(term, is_whole=all(self.memory[rank] for rank in roster.ranks)))
         for ward in around(roster.node, world.nodes, -1):
-            for rank in roster.ranks_of(ward) if world.reaches(self, near[ward]) else ():
+            for rank in roster.ranks_of(ward) if ward in near and world.reaches(self, near[ward]) else ():
                 self.memory[rank] = set(near[ward].memory[rank])
 
     def from_worker(self, worker, message):
@@ -170,7 +170,10 @@ class Etcd:
         if world.now > self.expires:
             self.leader, self.expires = agent, world.now + LEASE
             coordinator = Coordinator(world.rules(agent), self.ledger)
-            agent.hub = Hub(coordinator, world.now, office=next(self._offices), durable=True)
+            last = agent.leader.name if agent.leader else ""
+            agent.hub = Hub(
+                coordinator, world.now, office=next(self._offices), durable=True, predecessor=last
+            )
             agent.hub.sure_until = self.expires
             world.seen.update(["takeover"] * (self.ledger is not None))
         return self.leader

@@ -51,6 +51,14 @@ def all_say(coordinator, hosts, message):
     return [order for host in hosts for order in coordinator.handle(host, message, 0)]
 
 
+def recover(coordinator):
+    term, holders = coordinator.term, coordinator.seating.holders
+    all_say(coordinator, holders.values(), m.Fenced(term))
+    for node, host in holders.items():
+        coordinator.handle(host, m.Reports(term, {node: WHOLE}), 0)
+    all_say(coordinator, holders.values(), m.Running(term))
+
+
 def test_a_spare_host_takes_a_lost_node():
     coordinator = training()
     assert told(coordinator.lose(["b"], 0)) == ["Fence a c s"]
@@ -100,10 +108,21 @@ def test_a_machine_that_is_lost_three_times_is_excluded_under_any_name():
 def test_a_host_that_keeps_losing_workers_is_asked_to_resign():
     coordinator = training()
     faults = [m.Fault(cause=m.Cause.SIGNAL, rank=1, step=step) for step in range(6)]
-    *earlier, last = (coordinator.handle("b", fault, 0) for fault in faults)
-    assert all(told(orders) == ["Fence a b c"] for orders in earlier)
+    for fault in faults[:-1]:
+        assert told(coordinator.handle("b", fault, 0)) == ["Fence a b c"]
+        recover(coordinator)
+    last = coordinator.handle("b", faults[-1], 0)
     assert told(last) == ["Fence a b c", "Resign b"]
     assert told(coordinator.handle("b", last[-1].message.leave, 0)) == ["End b", "Fence a c s"]
+
+
+def test_no_host_is_asked_to_resign_while_it_may_have_the_only_copy_of_another():
+    coordinator = training(spares="st")
+    for step in range(5):
+        coordinator.handle("c", m.Fault(cause=m.Cause.SIGNAL, rank=2, step=step), 0)
+        recover(coordinator)
+    coordinator.lose(["b"], 0)
+    assert told(coordinator.handle("c", m.Fault(cause=m.Cause.SIGNAL, rank=2, step=5), 0)) == ["Fence a c s"]
 
 
 def test_a_successor_leaves_a_healthy_job_alone_and_repeats_an_unfinished_recovery():
@@ -130,11 +149,11 @@ class Clockwork:
 
     def _deliver(self, outgoing):
         for host, packet in outgoing:
-            uplink = self.uplinks[host]
+            uplink, node = self.uplinks[host], "abc".index(host)
             if not isinstance(packet, Echo):
-                self.orders.append((host, uplink.on_command(packet)))
-            elif uplink.opens(packet):
-                self._deliver(self.hub.receive(host, uplink.send(m.Join("abc".index(host))), self.now))
+                self.orders.append((host, uplink.on_command(packet, self.now)))
+            elif uplink.opens(packet, self.now):
+                self._deliver(self.hub.receive(host, uplink.send(m.Join(node, holds=node)), self.now))
             else:
                 uplink.on_echo(packet, self.now)
 
@@ -155,6 +174,21 @@ def test_silence_counts_only_while_the_coordinator_itself_runs():
     job.run(3.5, "ab")
     assert job.orders[-1][1].fault.host == "c"
     assert job.uplinks["c"].lease_until < job.now
+
+
+@pytest.mark.parametrize(("unheard_for", "lost_after"), [(3, 0.8), (0, 3.7)], ids=["dead", "cut from etcd"])
+def test_the_last_coordinators_host_is_lost_one_timeout_after_the_others_heard_it(unheard_for, lost_after):
+    job = Clockwork(durable=True)
+    job.hub.sure_until = job.now
+    job.run(1, "abc")
+    job.now += unheard_for
+    coordinator = Coordinator(RULES, training().ledger())
+    job.hub = Hub(coordinator, job.now, office=1, durable=True, predecessor="a")
+    job.run(lost_after - 0.4, "bc")
+    assert coordinator.holds("a")
+    job.run(0.4, "bc")
+    assert not coordinator.holds("a")
+    assert job.uplinks["a"].lease_until < job.now
 
 
 def test_a_coordinator_that_hears_no_host_blames_none():

@@ -266,7 +266,9 @@ class Coordinator:
     def _blame(self, host: str, fault: Fault, now: float) -> list[Order]:
         if self.rules.nodes == 1 or self.phase is not Phase.RECOVERING or fault.cause not in _HOSTS_FAULT:
             return []
-        if not (self.seating.strike(host, RANK_LOSS, now) and self.seating.available):
+        keeps_failing = self.seating.strike(host, RANK_LOSS, now)
+        # After another loss in the same recovery, this host may have the only copy of a seat's memory.
+        if not keeps_failing or not self.seating.available or len(self._faults) > 1:
             return []
         return [Order(host, Resign(Leave(Parting.EXCLUDED, Cause.EVICTED, "kept losing workers")))]
 

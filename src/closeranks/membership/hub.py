@@ -18,6 +18,8 @@ class _Member:
     heard: float
     heard_at: float = _NEVER
     """On the true clock. `heard` is on the one that stops while the coordinator does."""
+    orphaned_since: float | None = None
+    """It heard no earlier coordinator after this."""
     stream: Stream[ToHost] = field(default_factory=Stream)
 
 
@@ -26,10 +28,18 @@ class Hub:
 
     - store each `unsaved` ledger, in a way that fails for all but the latest coordinator, and call `saved`;
     - keep `sure_until` at the time before which no other can be elected.
+
+    `predecessor` is the host of the last coordinator. Its silence counts from when the others last heard it.
     """
 
     def __init__(
-        self, coordinator: Coordinator, now: float, *, office: int = 0, durable: bool = False
+        self,
+        coordinator: Coordinator,
+        now: float,
+        *,
+        office: int = 0,
+        durable: bool = False,
+        predecessor: str = "",
     ) -> None:
         self.coordinator = coordinator
         self.sure_until = _NEVER if durable else float("inf")
@@ -44,6 +54,7 @@ class Hub:
         self._clock, self._ticked_at = 0.0, now
         self._members = {host: _Member(next(self._sessions), 0.0) for host in coordinator.seating.node_of}
         self._all_heard_at = _NEVER
+        self._predecessor = predecessor
         self._resigning: str | None = None
         self._alone_since: float | None = None
         self._complaints: dict[str, dict[str, float]] = {}
@@ -65,13 +76,15 @@ class Hub:
         if beat.session != session:
             return [(host, Echo(session, 0, _NEVER, now))]
         member.heard, member.heard_at = self._clock, max(member.heard_at, beat.stamp)
+        if member.orphaned_since is None:
+            member.orphaned_since = self._clock + (now - self._ticked_at) - beat.orphaned
         if beat.unreachable or host in self._complaints:
             known = self._complaints.pop(host, {})
             if beat.unreachable:
                 self._complaints[host] = {other: known.get(other, self._clock) for other in beat.unreachable}
         in_doubt = now >= self.sure_until
-        # A successor takes no seat away until a timeout after it has heard from a host that was heard here.
-        lease = self._timeout - (now - self._all_heard_at if in_doubt else 0)
+        # A successor takes no seat away until a timeout after some holder last heard this coordinator.
+        lease = min(self._timeout, max(self.sure_until, self._all_heard_at + self._timeout) - now)
         lease_until = beat.sent_at + lease if self.coordinator.holds(host) else _NEVER
         again = [(host, Command(session, *command)) for command in stream.acknowledge(beat.received)]
         return [(host, Echo(session, stream.received, lease_until, now, in_doubt)), *again]
@@ -85,8 +98,22 @@ class Hub:
             heard = (self._members[host].heard_at if host in self._members else _NEVER for host in holders)
             is_current = self.coordinator.seating.is_full and not self._is_ahead
             self._all_heard_at = min(heard, default=_NEVER) if is_current else _NEVER
+        self._date_predecessor()
         orders = [*self._notice_silence(), *self._judge_complaints(), *self.coordinator.tick(self._clock)]
         return self._dispatch(orders)
+
+    def _date_predecessor(self) -> None:
+        """Its host has already been silent for the lease that it held the office under."""
+        members, seating = self._members, self.coordinator.seating
+        if (last := members.get(self._predecessor)) is None or last.heard_at > _NEVER:
+            self._predecessor = ""
+            return
+        others = seating.node_of.keys() - {self._predecessor}
+        times = [members[host].orphaned_since if host in members else None for host in others]
+        if others & seating.anchors() and None not in times:
+            latest = max(time for time in times if time is not None)
+            # If it has only just woken from a pause, it needs a moment to find this coordinator.
+            last.heard = min(last.heard, latest + self.interval)
 
     def _notice_silence(self) -> list[Order]:
         coordinator, clock, members = self.coordinator, self._clock, self._members

@@ -36,6 +36,8 @@ class Beat(_Packet, frozen=True):
     """That of the latest echo. It proves when the host was in touch, however long the beat was held up."""
     unreachable: tuple[str, ...] = ()
     """Neighbours that do not answer this host."""
+    orphaned: float = 0.0
+    """For how long it had heard no coordinator when this session opened."""
 
 
 class Echo(_Packet, frozen=True):
@@ -101,7 +103,7 @@ class Uplink:
         self.heard_at = now
         self.lease_until = float("-inf")
         self.in_doubt = False
-        self._stamp = 0.0
+        self._stamp = self._orphaned = 0.0
         self._stream: Stream[FromHost] = Stream()
 
     @property
@@ -109,16 +111,17 @@ class Uplink:
         return self._stream.is_flushed
 
     def beat(self, now: float, unreachable: tuple[str, ...] = ()) -> Beat:
-        return Beat(self.session, self._stream.received, now, self._stamp, unreachable)
+        return Beat(self.session, self._stream.received, now, self._stamp, unreachable, self._orphaned)
 
     def send(self, message: FromHost) -> News:
         return News(self.session, self._stream.send(message), message)
 
-    def opens(self, echo: Echo) -> bool:
+    def opens(self, echo: Echo, now: float) -> bool:
         """Whether a new session begins, in which the host must join."""
         if echo.session <= self.session:
             return False
         self.session, self._stream, self._stamp = echo.session, Stream(), echo.stamp
+        self._orphaned = now - self.heard_at
         return True
 
     def on_echo(self, echo: Echo, now: float) -> list[News]:
@@ -128,9 +131,8 @@ class Uplink:
         self.lease_until = max(self.lease_until, echo.lease_until)
         return [News(self.session, *again) for again in self._stream.acknowledge(echo.received)]
 
-    def on_command(self, command: Command) -> ToHost | None:
-        return (
-            command.message
-            if command.session == self.session and self._stream.accept(command.number)
-            else None
-        )
+    def on_command(self, command: Command, now: float) -> ToHost | None:
+        if command.session != self.session or not self._stream.accept(command.number):
+            return None
+        self.heard_at = now
+        return command.message

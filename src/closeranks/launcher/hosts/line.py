@@ -135,17 +135,17 @@ class Line:
             self._connection = None
 
     def _on_frame(self, connection: _Connection, frame: frames.Downward) -> None:
-        uplink = self.uplink
+        uplink, now = self.uplink, time.monotonic()
         if isinstance(frame, Echo):
-            if uplink.opens(frame):
+            if uplink.opens(frame, now):
                 self.beat()
                 self._listener.on_session()
-            for news in uplink.on_echo(frame, time.monotonic()):
+            for news in uplink.on_echo(frame, now):
                 self._write(news)
             if frame.session == uplink.session:
                 self.silence = 0.0
                 self._listener.on_lease(uplink.lease_until)
         elif not isinstance(frame, Command):
             self._listener.on_frame(frame)
-        elif (order := uplink.on_command(frame)) is not None:
+        elif (order := uplink.on_command(frame, now)) is not None:
             self._listener.on_order(order)
