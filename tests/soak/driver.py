@@ -116,7 +116,7 @@ def _check_bystanders(job, victims):
             raise SoakError(f"a fault that the soak did not cause: {fault}")
 
 
-def _check_bits(rough, calm):
+def check_bits(rough, calm):
     """Every step that any worker finished, also one that was later repeated, must be the undisturbed one."""
     expected = {(line.rank, line.step): line.checksum for line in calm.lines}
     for line in rough.lines:
@@ -161,7 +161,7 @@ def soak(folder, setting, *, faults, seed, seconds=float("inf"), patience=60):
     alone = replace(setting, coordinator=None)
     with LiveJob(folder / "calm", alone, steps=steps, patience=patience) as calm:
         calm.finish(_START_SECONDS + spent)
-    _check_bits(job, calm)
+    check_bits(job, calm)
     return {
         "faults": dict(striker.faults),
         "recoveries": len(job.named("recovered")),

@@ -1,0 +1,20 @@
+"""A short soak. benchmarks/soak.py runs the long one."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from tests.soak.driver import check_bits, soak
+from tests.soak.live import Line, Setting, SoakError
+
+
+def test_a_dozen_faults_leave_the_same_bits_and_no_leak(tmp_path):
+    run = soak(tmp_path, Setting("ddp"), faults=12, seed=0)
+    assert sum(run["faults"].values()) >= 12 and run["recoveries"] >= 6
+
+
+def test_one_wrong_attempt_fails_the_soak_even_if_it_was_repeated():
+    calm = SimpleNamespace(lines=[Line(0, 0, 1, "a"), Line(0, 1, 1, "b")])
+    rough = SimpleNamespace(lines=[Line(0, 0, 2, "a"), Line(0, 1, 2, "x"), Line(0, 1, 3, "b")])
+    with pytest.raises(SoakError, match=r"rank 0 \(pid 2\) after step 1"):
+        check_bits(rough, calm)
