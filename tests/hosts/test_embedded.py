@@ -88,6 +88,29 @@ def test_a_dead_link_between_two_hosts_and_then_the_loss_of_a_shard_with_its_mir
         assert job.events("recovered")[-1]["source"] == "checkpoint"
 
 
+def test_a_seat_lost_with_both_its_mirrors_restarts_every_worker_from_the_checkpoint(calm, tmp_path):
+    saving = "--checkpoints", tmp_path / "checkpoints", "--every", 10
+    with Job(tmp_path / "job", "train.py", "fsdp", *saving, nodes=4) as job:
+        job.allow(0)
+        _, *victims, _ = (job.start(node) for node in range(5))
+        job.wait_for("spare_host_ready")
+        job.run_to(step := 11)
+        while not list((tmp_path / "checkpoints").glob("step*10")):  # It is written between steps.
+            job.run_to(step := step + 1)
+        for victim in victims:
+            victim.signal_all(signal.SIGSTOP)
+        job.wait_for("fault", 3)
+        # The spare host has node 1. Two hosts come back for other nodes, and must not lend what they kept.
+        victims[2].kill()
+        for number, victim in enumerate(victims[:2]):
+            victim.signal_all(signal.SIGCONT)
+            job.wait_for("spare_host_ready", number + 2)
+        assert job.finish() == calm("fsdp", 4)
+        (restart,) = job.events("restarted")
+        assert "rank 1 was lost together with its mirror" in restart["reason"]
+        assert job.events("recovered") == []
+
+
 def test_two_ranks_on_each_host_with_folders_of_their_own(calm, tmp_path):
     faults = [kill(3, "start", 2)]
     with Job(tmp_path / "job", "train.py", "fsdp", nodes=2, ranks=2, faults=faults) as job:
@@ -97,7 +120,8 @@ def test_two_ranks_on_each_host_with_folders_of_their_own(calm, tmp_path):
         job.run_to(6)
         # The coordinator has the dead worker's ring, and names it from the other host's tails.
         job.until(lambda: list((job.run_dir / "rings").glob("rank3-*")), "the ring")
-        job.until(lambda: first.output.lower().count("rank 3") >= 3, "a diagnosis")
+        job.until(lambda: "The last call of rank 3 was" in first.output, "a diagnosis")
+        assert first.output.count("was killed by SIGKILL") == 1
         assert [event["rank"] for event in job.events("fault", second.run_dir)] == [3]
 
         def status():

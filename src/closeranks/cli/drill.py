@@ -8,9 +8,9 @@ from typing import Any
 
 import typer
 
+from closeranks._terminal import safe_text
 from closeranks.cli.run import CONTEXT_SETTINGS as CONTEXT_SETTINGS
 from closeranks.cli.run import configure
-from closeranks.diagnosis.terminal import safe_text
 from closeranks.launcher.arguments import require_linux
 from closeranks.launcher.config import LaunchError
 

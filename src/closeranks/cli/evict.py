@@ -22,7 +22,7 @@ def command(
     wait: Annotated[bool, typer.Option(help="Return only when the seat is taken.")] = True,
 ) -> None:
     """Replace a worker between two steps. Exits 1 if the job refuses, and 2 if it cannot be reached."""
-    from closeranks.diagnosis.terminal import safe_text
+    from closeranks._terminal import safe_text
     from closeranks.launcher.http.client import Client, ClientError, NotRunningError, RequestRefusedError
     from closeranks.launcher.watch.documents import EvictRank, ExcludeHost, Outcome, Request, Status
 

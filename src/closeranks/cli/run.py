@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from closeranks.diagnosis.terminal import safe_text
+from closeranks._terminal import safe_text
 from closeranks.launcher import arguments
 from closeranks.launcher.config import Config, LaunchError
 from closeranks.launcher.hosts import rendezvous

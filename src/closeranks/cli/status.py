@@ -20,7 +20,7 @@ def command(
     """Show how a job stands, or how it ended. Exits 2 if the folder does not say."""
     import msgspec
 
-    from closeranks.diagnosis.terminal import safe_text
+    from closeranks._terminal import safe_text
     from closeranks.launcher.http import text
     from closeranks.launcher.http.client import Client, ClientError, RequestRefusedError
 

@@ -10,11 +10,17 @@ from typing import Any, Generic, TypeVar
 
 import msgspec
 
-MAX_MESSAGE = 16 << 20
+MAX_MESSAGE = 1 << 30
+"""A rescue carries the own state of every rank."""
 _HEAD = struct.Struct("!IB")
 _MAX_DESCRIPTORS = 8
 
 Incoming = TypeVar("Incoming")
+
+
+def encode(message: msgspec.Struct, descriptors: int) -> bytes:
+    body = msgspec.msgpack.encode(message)
+    return _HEAD.pack(len(body), descriptors) + body
 
 
 class Channel(Generic[Incoming]):
@@ -28,8 +34,7 @@ class Channel(Generic[Incoming]):
         self._lock = threading.RLock()
 
     def send(self, message: msgspec.Struct, descriptors: Sequence[int] = ()) -> None:
-        body = msgspec.msgpack.encode(message)
-        data = _HEAD.pack(len(body), len(descriptors)) + body
+        data = encode(message, len(descriptors))
         with self._lock:
             sent = socket.send_fds(self.socket, [data], descriptors) if descriptors else 0
             self.socket.sendall(data[sent:], socket.MSG_NOSIGNAL)

@@ -27,9 +27,10 @@ from closeranks.launcher.config import Config, LaunchError
 from closeranks.launcher.journal import Journal
 from closeranks.launcher.narrator import Narrator, sentence
 from closeranks.launcher.process import Process
+from closeranks.launcher.tasks import until
 from closeranks.launcher.variables import Placement, seat_variables
 from closeranks.launcher.watch.watch import Watch
-from closeranks.launcher.workers import Workers, until
+from closeranks.launcher.workers import Workers
 from closeranks.membership.host import (
     TROUBLE_GRACE,
     Action,
@@ -64,6 +65,8 @@ from closeranks.membership.roster import Roster
 from closeranks.recorder import Ending, Recording
 
 _PROBE_SECONDS = 0.02
+_LONGEST_GAP = 0.1
+"""No more counts between two probes: a scheduler that suspends a job stops the agent too."""
 _SAVE_RINGS_SECONDS = 10.0
 _GRACE_SECONDS = 5.0
 _LONG_GRACE_SECONDS = 30.0
@@ -98,6 +101,7 @@ class Agent:
             self.narrator.diagnose(tails, fault)
         )
         self._fenced_term = -1
+        self._probed_at = time.monotonic()
         self._retirement: Leave | None = None
         self._end: asyncio.Future[End] = asyncio.get_running_loop().create_future()
         self._signals: list[int] = []
@@ -174,6 +178,8 @@ class Agent:
             case End():
                 self._end.set_result(order)
         actions = self.host.on_order(order)
+        if self.host.memory_of is None and isinstance(order, Fence):
+            self.workers.memory.forget()  # Another newcomer must not fetch what is left of an earlier node.
         self.perform(actions)
         if isinstance(order, Fence):  # After the workers have been told, since they are waiting.
             if order.term <= self._fenced_term:  # The coordinator's own agent hears of it early.
@@ -314,13 +320,15 @@ class Agent:
         return evidence or [self.workers.tail(process) for process in self.workers.seated()]
 
     def _probe(self, now: float) -> None:
+        gap, self._probed_at = min(now - self._probed_at, _LONGEST_GAP), now
         for process in [process for process in self.workers.alive.values() if process.ending is None]:
             is_stopped, status = process.probe()
-            process.stopped_since = (process.stopped_since or now) if is_stopped else None
+            so_far = 0.0 if process.stopped_for is None else process.stopped_for + gap
+            process.stopped_for = so_far if is_stopped else None
             if status is not None:
                 self.workers.drain(process)
                 self.lose(process, process.fault_of_exit(status), status)
-            elif process.stopped_since and now - process.stopped_since >= self.config.heartbeat_timeout:
+            elif is_stopped and so_far >= self.config.heartbeat_timeout:
                 fault = process.fault(Cause.FROZEN, f"was frozen for {self.config.heartbeat_timeout:g} s")
                 if self.host.enlisted:
                     self.lose(process, fault)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from closeranks.launcher import job
 from closeranks.launcher.config import Config, LaunchError
+from closeranks.launcher.wording import counted
 
 _FAULTS = 6
 """About as many are aimed at, unless a rate is given."""
@@ -127,9 +128,8 @@ class Drill:
 
     def _verdict(self, difference: Difference | None, steps: int, losses: int) -> int:
         if difference is None:
-            self._say(
-                f"Passed: after {losses} recoveries, every bit of state was the same in all {steps} steps."
-            )
+            recoveries = counted(losses, "recovery", "recoveries")
+            self._say(f"Passed: after {recoveries}, every bit of state was the same in all {steps} steps.")
             return 0
         self._say(f"Failed. {difference} Something that this depends on is missing from state=.")
         return 1

@@ -14,7 +14,8 @@ from closeranks.launcher.children import Children
 from closeranks.launcher.config import Config, LaunchError, Rendezvous
 from closeranks.launcher.hosts.rendezvous import interface_of, own_address
 from closeranks.launcher.journal import Journal
-from closeranks.launcher.store import Store, listen
+from closeranks.launcher.listening import listen
+from closeranks.launcher.store import Store
 from closeranks.launcher.variables import Placement, job_variables
 from closeranks.membership.coordinator import Coordinator
 from closeranks.membership.messages import Begin, End, Fatal, FromHost, Join

@@ -5,13 +5,14 @@ import queue
 import tempfile
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from closeranks.diagnosis.terminal import safe_text
+from closeranks._terminal import safe_text
 from closeranks.launcher.config import Config, LaunchError
 from closeranks.launcher.output import write_all
 from closeranks.launcher.run_folder import FORMAT, TOLD, claim
@@ -79,6 +80,8 @@ class Journal:
                 if not self._has_complained:
                     self.say_now(f"cannot write to the run folder: {error}. The job goes on.")
                 self._has_complained = True
+            except Exception:  # Every later event and message would be lost with this thread.
+                self.say_now(f"the job goes on, but please report this error.\n{traceback.format_exc()}")
 
     def close(self, patience: float) -> None:
         self._tasks.put(None)

@@ -2,10 +2,11 @@
 
 import time
 
-from closeranks.diagnosis import InputError, diagnose_paths, diagnose_recordings, render_text
+from closeranks.diagnosis import InputError, diagnose_paths, diagnose_recordings, render_text, wording
 from closeranks.launcher.config import Config
 from closeranks.launcher.journal import Journal
 from closeranks.launcher.process import Process
+from closeranks.launcher.wording import counted
 from closeranks.membership.messages import Cause, End, Fault, Recovered, Source
 from closeranks.membership.planning import listed
 from closeranks.recorder import Ending, Recording
@@ -40,8 +41,8 @@ class Narrator:
         config = self._config
         self._journal.event("job_started", once="", world_size=config.world_size, spares=config.spares)
         parts = [
-            _counted(config.world_size, "rank") + f" on {config.nodes} hosts" * (config.nodes > 1),
-            *[_counted(config.spares, "spare")] * bool(config.spares),
+            counted(config.world_size, "rank") + f" on {config.nodes} hosts" * (config.nodes > 1),
+            *[counted(config.spares, "spare")] * bool(config.spares),
         ]
         folder = f", recorded in {config.run_dir}" if config.run_dir else ""
         self._journal.say(f"{' and '.join(parts)}{folder}")
@@ -67,12 +68,20 @@ class Narrator:
     def diagnose(self, tails: list[Recording], fault: Fault) -> None:
         """Say where the rank was, and who waited for it. The watch has said that of a hang already."""
         if fault.cause not in (Cause.EVICTED, Cause.HANG) and any(tail.records for tail in tails):
-            self._journal.later(lambda: self._say_diagnosis(tails))
+            self._journal.later(lambda: self._say_diagnosis(tails, fault))
 
-    def _say_diagnosis(self, tails: list[Recording]) -> None:
+    def _say_diagnosis(self, tails: list[Recording], fault: Fault) -> None:
         diagnosis = diagnose_recordings(tails)
-        if diagnosis.verdict != "healthy":
-            self._journal.say_now(render_text(diagnosis, short=True))
+        if diagnosis.verdict == "dead" and diagnosis.culprits == [fault.rank]:
+            # Its first sentence is the rank's fate, which `fault` has told.
+            diagnosis.summary[:1] = [
+                f"The last call of rank {fault.rank} was {wording.title(last)}{wording.at(last)}."
+                for detail in diagnosis.details
+                if detail.rank == fault.rank
+                for last in detail.operations[-1:]
+            ]
+        if diagnosis.verdict != "healthy" and (text := render_text(diagnosis, short=True)):
+            self._journal.say_now(text)
 
     def diagnose_torch_dumps(self, endings: dict[int, Ending]) -> None:
         try:
@@ -133,7 +142,3 @@ class Narrator:
         self._journal.event("job_ended", once="", exit_code=end.exit_code, reason=reason)
         if end.exit_code:
             self._journal.say(f"the job has ended. {end.reason}")
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"

@@ -9,6 +9,7 @@ from pathlib import Path
 from closeranks.control.channel import Channel
 from closeranks.control.client import stacks_signal
 from closeranks.control.messages import Downward, Raised, Upward
+from closeranks.diagnosis.wording import ending_text
 from closeranks.launcher.output import Output
 from closeranks.membership.messages import Cause, Fault
 from closeranks.recorder import Ending, Ring
@@ -34,7 +35,8 @@ class Process:
         self.paused: str | None = None
         self.has_dumped = False
         self.rescued: str | None = None
-        self.stopped_since: float | None = None
+        self.stopped_for: float | None = None
+        """Seconds, while the agent itself ran. None if it was running at the last probe."""
         self.ending: Ending | None = None
         """Set when it is lost or has exited."""
 
@@ -42,8 +44,7 @@ class Process:
         if self.held is not None:
             self.held.append(message)
         elif self.channel is not None:
-            with suppress(OSError):  # It is dead or frozen, which is found out in other ways.
-                self.channel.send(message, descriptors)
+            self.channel.send(message, descriptors)
 
     def let_go(self) -> None:
         held, self.held = self.held or [], None
@@ -103,12 +104,12 @@ class Process:
         if self.raised is not None:
             raised = self.raised
             return self.fault(Cause.EXCEPTION, f"raised {raised.summary}", raised.place, raised.traceback)
+        detail = ending_text(Ending(status))
         if status > 0:
-            return self.fault(Cause.EXIT, f"exited with status {status}", f"exit {status}")
-        name = signal.Signals(-status).name if -status in set(signal.Signals) else f"signal {-status}"
+            return self.fault(Cause.EXIT, detail, f"exit {status}")
         # These come from outside, so it proves nothing if they come again.
         is_external = -status in (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
-        return self.fault(Cause.SIGNAL, f"was killed by {name}", "" if is_external else name)
+        return self.fault(Cause.SIGNAL, detail, "" if is_external else detail)
 
     def close(self) -> None:
         self.ring.close()

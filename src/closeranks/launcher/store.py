@@ -1,22 +1,13 @@
 """The process that serves the job's TCPStore."""
 
-import os
 import signal
 import socket
 from collections.abc import Callable
 
 from closeranks.launcher.children import Children
-from closeranks.launcher.config import LaunchError
+from closeranks.launcher.listening import listen
 
 _STORE_SERVER = "closeranks.launcher.store_server"
-
-
-def listen(address: str, port: int) -> socket.socket:
-    family = socket.AF_INET6 if ":" in address else socket.AF_INET
-    try:
-        return socket.create_server((address, port), family=family, backlog=4096)
-    except OSError as error:
-        raise LaunchError(f"cannot listen on port {port}: {os.strerror(error.errno or 0)}") from None
 
 
 class Store:
@@ -37,7 +28,7 @@ class Store:
                 self._on_exit(status)
 
         self._children.signal(self._pid, signal.SIGKILL)
-        with listener or listen(self._address, 0) as listener:
+        with listener or listen(self._address) as listener:
             self.port = int(listener.getsockname()[1])
             streams = (listener.fileno(), 1, 2)
             pid = self._pid = self._children.run_module(_STORE_SERVER, [], {}, streams, on_exit)

@@ -5,12 +5,54 @@ import os
 import secrets
 import socket
 import struct
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Sequence
 
-from closeranks.control.channel import Channel
+import msgspec
+
+from closeranks.control.channel import Channel, encode
 from closeranks.control.messages import Hello, Refused, Upward, Welcome
 from closeranks.launcher.process import Process
 from closeranks.membership.messages import Enlist
+
+
+class PatientChannel(Channel[Upward]):
+    """Sending never blocks or raises. What the socket does not take at once follows when it can."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        connection.setblocking(False)
+        super().__init__(connection, Upward)
+        self._loop = asyncio.get_running_loop()
+        self._unsent: deque[tuple[memoryview, list[int]]] = deque()
+
+    def send(self, message: msgspec.Struct, descriptors: Sequence[int] = ()) -> None:
+        self._unsent.append((memoryview(encode(message, len(descriptors))), list(map(os.dup, descriptors))))
+        self._flush()
+
+    def _flush(self) -> None:
+        while self._unsent:
+            data, descriptors = self._unsent[0]
+            try:
+                sent = socket.send_fds(self.socket, [data], descriptors)
+            except BlockingIOError:
+                self._loop.add_writer(self.socket, self._flush)
+                return
+            except OSError:  # The worker is dead, which is found out in other ways.
+                sent = len(data)
+            self._drop_first()
+            if sent < len(data):
+                self._unsent.appendleft((data[sent:], []))
+        self._loop.remove_writer(self.socket)
+
+    def _drop_first(self) -> None:
+        for descriptor in self._unsent.popleft()[1]:
+            os.close(descriptor)
+
+    def close(self) -> None:
+        self._loop.remove_writer(self.socket)
+        while self._unsent:
+            self._drop_first()
+        super().close()
 
 
 class Switchboard:
@@ -40,29 +82,31 @@ class Switchboard:
         if _credentials(connection)[1] != os.getuid():
             connection.close()
             return
-        connection.setblocking(False)
-        channel: Channel[Upward] = Channel(connection, Upward)
+        channel = PatientChannel(connection)
         self._callers[channel] = None
         self._loop.add_reader(connection, self._read, channel)
 
     def _read(self, channel: Channel[Upward]) -> bool:
         try:
-            for message, descriptors in channel.receive():
-                for descriptor in descriptors:
-                    os.close(descriptor)
-                self._route(channel, message)
+            messages = channel.receive()
         except BlockingIOError:
             return False
-        except (EOFError, ValueError, ConnectionError):
+        except (EOFError, ValueError):
             self._hang_up(channel)
             return False
+        for message, descriptors in messages:
+            for descriptor in descriptors:
+                os.close(descriptor)
+            if channel in self._callers:
+                self._route(channel, message)
         return True
 
     def _route(self, channel: Channel[Upward], message: Upward) -> None:
         process = self._callers[channel]
         if process is None:
             if not isinstance(message, Hello) or (process := self._find(message.key)) is None:
-                raise EOFError
+                self._hang_up(channel)
+                return
             self._callers[channel] = process
             channel.send(self._welcome, (process.ring.fd, process.stacks_file))
             if process.channel is None:
@@ -70,9 +114,7 @@ class Switchboard:
         elif isinstance(message, Enlist) and process.enlisted:
             reason = "cr.init was called in a child of a worker. Put it under `if __name__ == '__main__':`."
             channel.send(Refused(reason))
-        elif isinstance(
-            message, Enlist
-        ):  # Of a worker's processes, the one that trains is the one that counts.
+        elif isinstance(message, Enlist):  # Of a worker's processes, the one that trains counts.
             process.channel, process.script_pid = channel, _credentials(channel.socket)[0] or None
             process.enlisted = True
             self._deliver(process, message)

@@ -4,11 +4,9 @@ import asyncio
 import os
 import secrets
 import signal
-import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 from msgspec.structs import replace
 
@@ -21,6 +19,7 @@ from closeranks.launcher.memory import SeatMemory
 from closeranks.launcher.output import Output
 from closeranks.launcher.process import Process
 from closeranks.launcher.switchboard import Switchboard
+from closeranks.launcher.tasks import background, until
 from closeranks.launcher.variables import Placement, seat_variables
 from closeranks.recorder import Ending, Recording, RingCopy
 from closeranks.state.mirrors import whose
@@ -30,29 +29,6 @@ _EXIT_SECONDS = 2.0
 """For a worker that raised, to run its exit handlers."""
 _PREDECESSOR_SECONDS = 30.0
 _TAIL = 256
-
-
-async def until(condition: Callable[[], object], seconds: float) -> None:
-    deadline = time.monotonic() + seconds
-    while not condition() and time.monotonic() < deadline:
-        await asyncio.sleep(0.005)
-
-
-_running: set[asyncio.Task[None]] = set()
-
-
-def background(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-    """A task whose failure reaches the loop's exception handler at once."""
-
-    def on_done(task: asyncio.Task[None]) -> None:
-        _running.discard(task)
-        if not task.cancelled():
-            task.result()
-
-    task = asyncio.create_task(work)
-    _running.add(task)
-    task.add_done_callback(on_done)
-    return task
 
 
 class Workers:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from closeranks.launcher.agent import Agent
 from closeranks.launcher.hosts.copying import Lender
 from closeranks.launcher.hosts.neighbours import FAILURES, Neighbours
-from closeranks.launcher.workers import background
+from closeranks.launcher.tasks import background
 from closeranks.membership.seating import around
 
 _RETRY_SECONDS = 0.1

@@ -4,7 +4,6 @@ import asyncio
 import errno
 import ipaddress
 import math
-import os
 import socket
 import time
 from abc import ABC, abstractmethod
@@ -14,12 +13,13 @@ from urllib.parse import quote
 
 import msgspec
 
-from closeranks.launcher.config import Config, HostPort, LaunchError, Rendezvous
+from closeranks.launcher.config import Config, HostPort, Rendezvous
 from closeranks.launcher.hosts.etcd import Etcd, EtcdError
 from closeranks.launcher.hosts.frames import Hello
 from closeranks.launcher.hosts.office import Charter, Office
-from closeranks.launcher.hosts.rendezvous import family_of, is_local, means_any_address, resolve
-from closeranks.launcher.workers import background
+from closeranks.launcher.hosts.rendezvous import is_local, means_any_address, resolve
+from closeranks.launcher.listening import ListenError, listen
+from closeranks.launcher.tasks import background
 from closeranks.membership.coordinator import Ledger, Phase
 
 _LEAST_LEASE_SECONDS = 2
@@ -73,11 +73,11 @@ class Embedded(Election):
         # The name may be a service's or a gateway's, which is no address of this host.
         address = "0.0.0.0" if means_any_address(host) or not is_local(target) else target
         try:
-            listener = socket.create_server((address, port), family=family_of(address), backlog=4096)
-        except OSError as error:
+            listener = listen(address, port)
+        except ListenError as error:
             if error.errno == errno.EADDRINUSE and node is None:
                 return
-            raise LaunchError(f"cannot listen on port {port}: {os.strerror(error.errno or 0)}") from None
+            raise
         self._address = self._candidate.address if address == "0.0.0.0" else target, port
         await self._candidate.take_office(listener, None, None, None)
 
@@ -166,7 +166,7 @@ class Elected(Election):
     async def _stand(self) -> None:
         candidate, etcd, asked_at = self._candidate, self._etcd, time.monotonic()
         hello = candidate.hello()
-        with socket.create_server((candidate.address, 0), family=family_of(candidate.address)) as listener:
+        with listen(candidate.address) as listener:
             claim = Claim(host=hello.host, address=candidate.address, port=listener.getsockname()[1])
             lease, value = await etcd.grant(self._seconds), msgspec.json.encode(claim)
             await etcd.put_if(self._claim_key, 0, self._claim_key, value, lease=lease)

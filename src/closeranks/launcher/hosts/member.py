@@ -27,8 +27,8 @@ from closeranks.launcher.hosts.office import Charter, Office
 from closeranks.launcher.hosts.vigil import Vigil
 from closeranks.launcher.journal import Journal
 from closeranks.launcher.store import Store
+from closeranks.launcher.tasks import background, until
 from closeranks.launcher.variables import Placement
-from closeranks.launcher.workers import background, until
 from closeranks.membership.coordinator import Coordinator, Ledger, Phase
 from closeranks.membership.hub import Hub
 from closeranks.membership.messages import (
@@ -197,6 +197,7 @@ class Member:
             time.monotonic(),
             office=number or time.time_ns(),
             durable=number is not None,
+            predecessor="" if self._venue is None else self._venue.coordinator,
         )
         charter = charter or Charter(secrets.token_hex(), self._settings)
         port = self._store.port or self._store.start()

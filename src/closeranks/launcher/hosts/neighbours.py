@@ -2,7 +2,6 @@
 
 import asyncio
 import hmac
-import socket
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
@@ -13,7 +12,7 @@ import msgspec
 from closeranks.launcher.hosts import frames
 from closeranks.launcher.hosts.copying import Holdings, Lender, Want
 from closeranks.launcher.hosts.frames import Frame
-from closeranks.launcher.hosts.rendezvous import family_of
+from closeranks.launcher.listening import listen
 from closeranks.membership.messages import Contact
 
 _Answer = TypeVar("_Answer")
@@ -78,7 +77,7 @@ class Neighbours:
         records: Callable[[int], SeatRecords],
     ) -> None:
         self.token = ""
-        self._listener = socket.create_server((address, 0), family=family_of(address), backlog=1024)
+        self._listener = listen(address)
         self.contact = Contact(name, address, self._listener.getsockname()[1])
         self._timeout, self._lender = timeout, lender
         self._hears_coordinator, self._records = hears_coordinator, records

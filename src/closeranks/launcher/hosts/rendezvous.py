@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from closeranks.launcher.config import HostPort, LaunchError, Rendezvous
+from closeranks.launcher.listening import family_of
 
 _MAX_NODES = 1 << 16
 _PORTS = {"static": 29500, "c10d": 29400, "etcd": 2379}
@@ -123,10 +124,6 @@ def resolve(host: str) -> str:
     """Raises OSError. IPv4 comes first, so that all hosts choose alike."""
     found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
-
-
-def family_of(address: str) -> socket.AddressFamily:
-    return socket.AF_INET6 if ":" in address else socket.AF_INET
 
 
 def is_local(address: str) -> bool:

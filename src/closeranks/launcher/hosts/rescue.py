@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from closeranks.launcher.hosts.neighbours import FAILURES, Neighbours, SeatRecords, WantRecords
 from closeranks.launcher.memory import SeatMemory
-from closeranks.launcher.workers import until
+from closeranks.launcher.tasks import until
 from closeranks.membership.messages import (
     Cause,
     Contact,

@@ -9,7 +9,7 @@ from closeranks.launcher.config import Rendezvous
 from closeranks.launcher.hosts.line import Line
 from closeranks.launcher.hosts.neighbours import Neighbours, SeatRecords
 from closeranks.launcher.hosts.rescue import records_in, rescue
-from closeranks.launcher.workers import until
+from closeranks.launcher.tasks import until
 from closeranks.membership.messages import End
 from closeranks.membership.orphans import Outlook, is_orphaned
 from closeranks.membership.sessions import NO_SESSION

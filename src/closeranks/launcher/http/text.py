@@ -2,10 +2,11 @@
 
 import time
 
+from closeranks._terminal import safe_text
 from closeranks.diagnosis.pace.wording import describe
 from closeranks.diagnosis.ranges import name_ranks
-from closeranks.diagnosis.terminal import safe_text
 from closeranks.launcher.watch.documents import RankStatus, Status
+from closeranks.launcher.wording import counted
 
 _MOST_ROWS = 32
 _STATES = {
@@ -28,17 +29,17 @@ def _overview(status: Status) -> list[str]:
     lines = [f"The job {state}. {status.reason}".strip()]
     if status.state == "gone":
         lines.append(f"This is how it stood {max(time.time() - status.time, 0):,.0f} s ago.")
-    facts = [f"{status.world_size} ranks", f"term {status.term}", f"stragglers: {status.policy}"]
+    facts = [counted(status.world_size, "rank"), f"term {status.term}", f"stragglers: {status.policy}"]
     if status.step_seconds is not None:
         facts.insert(0, f"{status.step_seconds:.3g} s a step")
     if status.step is not None:
         facts.insert(0, f"step {status.step}")
     lines.append(", ".join(facts))
     if status.useful_share is not None:
-        lost = status.time_lost
+        lost, recoveries = status.time_lost, counted(status.recoveries, "recovery", "recoveries")
         lines.append(
-            f"{status.useful_share:.1%} useful time; lost {lost.recoveries:.1f} s in {status.recoveries} "
-            f"recoveries, {lost.hangs:.1f} s in hangs and {lost.stragglers:.1f} s to stragglers"
+            f"{status.useful_share:.1%} useful time; lost {lost.recoveries:.1f} s in {recoveries}, "
+            f"{lost.hangs:.1f} s in hangs and {lost.stragglers:.1f} s to stragglers"
         )
     return lines
 
@@ -84,7 +85,7 @@ def _hosts(status: Status) -> list[str]:
             host.name,
             "excluded" if host.excluded else name_ranks(host.ranks),
             f"{host.spares_ready} of {host.spares_wanted}",
-            "-" if host.mirror_lag is None else f"{host.mirror_lag} steps",
+            "-" if host.mirror_lag is None else counted(host.mirror_lag, "step"),
         ]
         for host in status.hosts[:_MOST_ROWS]
     ]

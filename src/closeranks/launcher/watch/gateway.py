@@ -16,14 +16,16 @@ from functools import partial
 
 import msgspec
 
+from closeranks._files import write_atomically
 from closeranks.launcher.config import Config, LaunchError
 from closeranks.launcher.journal import Journal
+from closeranks.launcher.listening import listen
+from closeranks.launcher.tasks import until
 from closeranks.launcher.watch import documents, files
 from closeranks.launcher.watch.calls import REQUESTS, Call, Greeting, Reply, receive, send
 from closeranks.launcher.watch.overseer import Overseer
 from closeranks.launcher.watch.steering import Steering
 from closeranks.launcher.watch.view import RefusedError
-from closeranks.launcher.workers import until
 
 _SERVER = "closeranks.launcher.http.server"
 _RESTART_SECONDS = 1.0
@@ -36,12 +38,15 @@ class Gateway:
         self._journal, self._overseer, self._steering = journal, overseer, steering
         self._folder = folder = journal.folder
         self._greeting = Greeting(config.token, os.fsencode(folder))
-        self._listener = _listen(*config.watch.http)
+        try:
+            self._listener = listen(*config.watch.http)
+        except LaunchError as error:
+            raise LaunchError(f"--http-address: {error}") from None
         self._writer: asyncio.StreamWriter | None = None
         self._task = asyncio.create_task(self._run())
         address = msgspec.json.encode(files.Address(url=_url(self._listener)))
-        journal.later(lambda: files.replace(folder / files.TOKEN, config.token.encode(), private=True))
-        journal.later(lambda: files.replace(folder / files.ADDRESS, address))
+        journal.later(lambda: write_atomically(folder / files.TOKEN, config.token.encode(), private=True))
+        journal.later(lambda: write_atomically(folder / files.ADDRESS, address))
 
     async def _run(self) -> None:
         loop, descriptor = asyncio.get_running_loop(), self._listener.fileno()
@@ -115,16 +120,6 @@ class Gateway:
 
     def shut(self) -> None:
         self._task.cancel()
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family, backlog=1024)
-    except (OSError, UnicodeError, TypeError) as error:
-        number = getattr(error, "errno", None) or 0
-        why = os.strerror(number) if number > 0 else error
-        raise LaunchError(f"--http-address: cannot listen on {host}:{port}: {why}") from None
 
 
 def _url(listener: socket.socket) -> str:

@@ -12,11 +12,11 @@ from closeranks.diagnosis.pace.detector import Detector
 from closeranks.diagnosis.pace.report import Pace, Straggler
 from closeranks.diagnosis.pace.wording import describe
 from closeranks.diagnosis.stacks import script_frames
+from closeranks.launcher.tasks import until
 from closeranks.launcher.watch import evictions, hangs, posts
 from closeranks.launcher.watch.documents import Hang, TimeLost
 from closeranks.launcher.watch.settings import Policy
 from closeranks.launcher.watch.view import Holder, RefusedError, View
-from closeranks.launcher.workers import until
 from closeranks.membership.messages import Begin, Cause, Fault, Fence, Recovered, ToHost
 from closeranks.recorder import Recording
 

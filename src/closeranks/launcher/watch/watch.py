@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from closeranks._files import write_atomically
 from closeranks.control.messages import Upward
 from closeranks.launcher.process import Process
 from closeranks.launcher.watch import files, posts
@@ -121,7 +122,7 @@ class Watch:
         if self._end is not None:
             status.state, status.exit_code, status.reason = "ended", self._end.exit_code, self._end.reason
         for name, document in ((files.PACE, pace), (files.STATUS, status)):
-            journal.later(partial(files.replace, folder / name, msgspec.json.encode(document)))
+            journal.later(partial(write_atomically, folder / name, msgspec.json.encode(document)))
 
     async def close(self) -> None:
         """After the job's last event."""
