@@ -1,3 +1,6 @@
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -80,3 +83,13 @@ def test_a_bad_list_is_refused_and_kept(project, text, message):
     with pytest.raises(UnusableInputError, match=message):
         check(update=True)
     assert LIST.read_text() == text
+
+
+def test_a_name_that_is_not_ascii_matches_in_any_locale(project):
+    project({"café.py": module(READ)})
+    check(update=True)
+    written = LIST.read_bytes()
+    ascii_locale = {**os.environ, "LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    for flags in ([], ["--update"]):
+        subprocess.run([sys.executable, "-m", "closeranks", "check", *flags], env=ascii_locale, check=True)
+    assert LIST.read_bytes() == written

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
-from urllib.parse import quote, unquote
+from urllib.parse import quote, unquote_to_bytes
 
 from closeranks._files import write_atomically
 from closeranks.checker.model import Finding, Kind, Read, UnusableInputError
@@ -52,7 +52,7 @@ class Allowlist:
             elif line.startswith("#"):
                 comments.append(line)
             elif entry := _ENTRY.fullmatch(line):
-                name = unquote(entry[1].replace("\\", "/"), errors="surrogateescape")
+                name = os.fsdecode(unquote_to_bytes(entry[1].replace("\\", "/")))
                 path = Path(os.path.normpath(self.path.parent / name))
                 key = Key(path, entry[2], entry[3], bool(entry[4]))
                 if key in self.counts:  # adding the two up, as after a bad merge, would loosen the ratchet
@@ -114,7 +114,8 @@ class Allowlist:
             raise UnusableInputError(f"cannot write {self.path}: {error.strerror}") from error
 
     def _spell(self, key: Key) -> str:
-        name = os.path.relpath(key.path, self.path.parent)
+        # The list is UTF-8 whatever the locale takes file names to be.
+        name = os.fsencode(os.path.relpath(key.path, self.path.parent)).decode(errors="surrogateescape")
         name = _UNSAFE.sub(lambda match: quote(match[0], errors="surrogateescape"), name)
         return f"{name}::{key.scope}::{key.accessor}{':warned' if key.warned else ''}"
 
