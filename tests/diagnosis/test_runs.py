@@ -176,7 +176,7 @@ def test_a_job_that_ended_on_a_fault_is_diagnosed_from_its_last_term(tmp_path, r
     write_run(tmp_path, fault(1), RECOVERED, fault(0, 1, "exit", "exited with status 3"), ended)
     diagnosis = diagnose_paths([tmp_path])
     assert (*outcome(diagnosis), diagnosis.stuck) == ("dead", [0], [1, 2])
-    assert "exited with status 3 after commit #3" in diagnosis.summary[0]
+    assert "exited with status 3. Its last call was commit #3" in diagnosis.summary[0]
     assert len(diagnosis.recoveries) == 1
 
 
@@ -210,3 +210,10 @@ def test_an_unmodified_scripts_exception_says_whether_it_gave_up(tmp_path, detai
     write(tmp_path, dumps, "torch/rank_{}")
     write_run(tmp_path, fault(3, 0, "exception", detail), {"event": "job_ended", "exit_code": 1})
     assert outcome(diagnose_paths([tmp_path])) == expected
+
+
+def test_a_damaged_event_is_pointed_out_but_not_an_unknown_or_unfinished_one(tmp_path):
+    write_run(tmp_path, {"event": "job_ended", "exit_code": 0})
+    assert diagnose_paths([tmp_path]).warnings == []
+    write_run(tmp_path, fault(1) | {"rank": "one"})
+    assert "events.jsonl is damaged at line 3" in diagnose_paths([tmp_path]).warnings[0]

@@ -180,7 +180,10 @@ class Explainer:
         op = next((op for op in trace.ops if op.is_open), trace.ops[-1])
         operation = describe(self.job, rank, op)
         step = "" if op.step is None else f" in step {op.step}"
-        return f" {'during' if op.is_open else 'after'} {title(operation)}{step}{at(operation)}"
+        if op.is_open:
+            return f" during {title(operation)}{step}{at(operation)}"
+        # It may have got into the next step without a call, so the step is the call's and not the end's.
+        return f". Its last call was {title(operation)}{step}{at(operation)}"
 
     def _awaited(self, block: Block, gone: set[int]) -> str:
         culprits = self.finding.culprits

@@ -139,7 +139,13 @@ def _unused(loaded: list[items.AnyItem], dumps: list[Trace]) -> list[items.Refus
 
 def _take_run(loaded: list[items.AnyItem], evidence: Evidence) -> None:
     runs = [item for item in loaded if isinstance(item, items.RunItem)]
-    journals = [item for item in loaded if isinstance(item, items.EventsItem) and item.events]
+    journals = [item for item in loaded if isinstance(item, items.EventsItem)]
+    evidence.warnings += [
+        f"{item.name} is damaged at line {item.damaged_lines[0]}, so a fault or the end may be missed."
+        for item in journals
+        if item.damaged_lines
+    ]
+    journals = [item for item in journals if item.events]
     folders = sorted({str(PurePosixPath(item.name).parent) for item in (*runs, *journals)})
     if len(folders) > 1:
         raise InputError(f"There are two runs or more here: {folders[0]} and {folders[1]}. Pass one of them.")

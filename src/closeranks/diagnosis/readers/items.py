@@ -41,6 +41,7 @@ class RunItem(Item):
 
 class EventsItem(Item):
     events: list[Event]
+    damaged_lines: list[int]
 
 
 class PaceItem(Item):
@@ -104,7 +105,7 @@ def _read(leaf: Leaf, name: str, logs: bool) -> AnyItem:
     if leaf.head.startswith(FILE_MAGIC):
         return _read_ring(name, leaf.read())
     if base.startswith("events.jsonl") and _OUR_JSON.search(as_utf8(leaf.head)):
-        return EventsItem(name, read_events(as_utf8(leaf.read())))
+        return EventsItem(name, *read_events(as_utf8(leaf.read())))
     if base.startswith("run.json") and _OUR_JSON.search(as_utf8(leaf.head)):
         return RunItem(name, read_world_size(as_utf8(leaf.read())))
     if base.startswith("pace.json") and _OUR_JSON.search(as_utf8(leaf.head)):

@@ -1,6 +1,5 @@
 """Reads what the launcher writes in a run folder: `run.json`, `events.jsonl` and `pace.json`."""
 
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Annotated
 
@@ -21,11 +20,14 @@ class _Run(Struct):
     world_size: Annotated[int, Meta(ge=0, le=MAX_RANKS)] = 0
 
 
-class Event(Struct, omit_defaults=True):
-    """The fields that a diagnosis uses, of any event."""
-
+class _Kind(Struct, omit_defaults=True):
     event: str
     format: int = FORMAT
+
+
+class Event(_Kind, omit_defaults=True):
+    """The fields that a diagnosis uses, of any event."""
+
     time: float = 0.0
     term: int | None = None
     rank: Rank | None = None
@@ -58,16 +60,23 @@ def read_pace(data: bytes) -> Pace:
     return msgspec.json.decode(data, type=Pace)
 
 
-def read_events(data: bytes) -> list[Event]:
-    """Unknown events, unknown fields and lines that are cut off are passed over."""
-    events = []
-    for line in data.splitlines():
-        with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
-            event = msgspec.json.decode(line, type=Event)
-            _check_format(event.format)
-            if event.event in _EVENTS:
-                events.append(event)
-    return events
+def read_events(data: bytes) -> tuple[list[Event], list[int]]:
+    """The events that a diagnosis uses, and the numbers of the lines that are damaged.
+
+    Unknown events and fields are passed over, and so is a last line that is still being written.
+    """
+    events, damaged = [], []
+    for number, line in enumerate(data.splitlines(keepends=True), 1):
+        try:
+            kind = msgspec.json.decode(line, type=_Kind)
+            _check_format(kind.format)
+            if kind.event in _EVENTS:
+                events.append(msgspec.json.decode(line, type=Event))
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            is_whole = line.endswith((b"\n", b"\r")) or isinstance(error, msgspec.ValidationError)
+            if is_whole and line.strip():
+                damaged.append(number)
+    return events, damaged
 
 
 @dataclass
