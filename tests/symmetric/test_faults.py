@@ -57,14 +57,14 @@ def test_ranks_that_disagree_all_get_an_error_that_says_how(device):
 
 
 def _in_third_chunk(action):
-    original, calls = Algorithm._reduce_in_shares, iter(range(1000))
+    original, calls = Algorithm._reduce_share, iter(range(1000))
 
     def sabotaged(*arguments):
         if next(calls) == 2:
             action()
         original(*arguments)
 
-    Algorithm._reduce_in_shares = sabotaged
+    Algorithm._reduce_share = sabotaged
 
 
 def _lose_rank_1(device, is_queued):

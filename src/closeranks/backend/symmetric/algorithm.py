@@ -42,7 +42,7 @@ def _chunks(nbytes: int, step: int) -> Iterator[tuple[int, int]]:
 
 
 class Algorithm:
-    """`buffers` holds each rank's two slots. All-reduces up to `small` bytes take one round, not two."""
+    """`buffers` holds each rank's two slots. All-reduces up to `small` bytes take one round."""
 
     def __init__(self, medium: Medium, rank: int, buffers: Sequence[int], nbytes: int, small: int) -> None:
         self.rank, self.size = rank, len(buffers)
@@ -89,33 +89,44 @@ class Algorithm:
             medium.combine(target + start, terms, length, dtype, reduction)
 
     def all_reduce(self, address: int, nbytes: int, dtype: torch.dtype, reduction: str) -> None:
-        if nbytes > self._small:
-            for start, length in _chunks(nbytes, self._share * self.size):
-                self._reduce_in_shares(address + start, length, dtype, reduction)
-            return
         medium = self._medium
-        slots = self._slots[medium.round & 1]
-        medium.copy(slots[self.rank], address, nbytes)
+        if nbytes <= self._small:
+            slots = self._slots[medium.round & 1]
+            medium.copy(slots[self.rank], address, nbytes)
+            medium.meet()
+            medium.combine(address, slots, nbytes, dtype, reduction)
+            return
+        # Each rank reduces one share of a chunk. The result travels with the next chunk, in the part of the
+        # slot that the rank need not stage, so a chunk takes one meeting. All shares have one size for that.
+        shares = -(-nbytes // (self._share * self.size)) * self.size
+        share = -(-nbytes // (shares * _ALIGNMENT)) * _ALIGNMENT
+        for start, length in _chunks(nbytes, share * self.size):
+            self._reduce_share(address + start, length, share, dtype, reduction)
+            if start:
+                self._fetch_shares(address + start - share * self.size, share * self.size, share)
         medium.meet()
-        medium.combine(address, slots, nbytes, dtype, reduction)
+        self._fetch_shares(address + start, length, share)
 
-    def _reduce_in_shares(self, address: int, nbytes: int, dtype: torch.dtype, reduction: str) -> None:
-        """Each rank reduces one share of the chunk, and then fetches the other shares."""
+    def _reduce_share(
+        self, address: int, nbytes: int, share: int, dtype: torch.dtype, reduction: str
+    ) -> None:
         medium, rank = self._medium, self.rank
-        share = -(-nbytes // (self.size * _ALIGNMENT)) * _ALIGNMENT
-        edges = [min(member * share, nbytes) for member in range(self.size + 1)]
-        low, high = edges[rank], edges[rank + 1]
-        slots, results = self._slots[medium.round & 1], self._slots[~medium.round & 1]
+        low, high = min(rank * share, nbytes), min((rank + 1) * share, nbytes)
+        slots, following = self._slots[medium.round & 1], self._slots[~medium.round & 1]
         medium.copy(slots[rank], address, low)
         medium.copy(slots[rank] + high, address + high, nbytes - high)
         medium.meet()
         terms = [slot + low for slot in slots]
         terms[rank] = address + low
         medium.combine(address + low, terms, high - low, dtype, reduction)
-        medium.copy(results[rank], address + low, high - low)
-        medium.meet()
+        medium.copy(following[rank] + low, address + low, high - low)
+
+    def _fetch_shares(self, address: int, nbytes: int, share: int) -> None:
+        """Take the peers' results from the slots of the meeting that has just ended."""
+        slots = self._slots[~self._medium.round & 1]
         for peer in self._others:
-            medium.copy(address + edges[peer], results[peer], edges[peer + 1] - edges[peer])
+            if (low := peer * share) < nbytes:
+                self._medium.copy(address + low, slots[peer] + low, min(share, nbytes - low))
 
     def all_gather_in_place(self, target: int, inputs: Sequence[int], nbytes: int) -> None:
         """Without staging: `inputs` are the ranks' own tensors, as this rank has mapped them."""
