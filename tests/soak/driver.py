@@ -15,8 +15,8 @@ import psutil
 
 from tests.soak.live import LiveJob, SoakError
 
-ALLOWED_GROWTH = {"descriptors": 4, "threads": 6, "shared mappings": 4, "MB": 24}
-"""Idle helper threads are kept for reuse, and an allocator keeps what it once needed."""
+ALLOWED_GROWTH = {"descriptors": 8, "threads": 6, "shared mappings": 6, "MB": 24}
+"""For pools that fill when they are first needed: snapshot generations, helper threads, the allocator's."""
 _START_SECONDS = 180
 _SETTLE_SECONDS = 1.0
 """Abandoned communicators are freed in the background."""
@@ -37,15 +37,15 @@ class Striker:
         size = setting.ranks // setting.nodes if setting.nodes > 1 else 1
         self._targets = [rank for rank in range(setting.ranks) if rank // size != self.witness // size]
         self.victims = set()
-        self._recovery_seconds = 0.2
+        self._step_seconds, self._recovery_seconds = 0.03, 0.2
 
     def strike(self):
         """Returns once the job has recovered, and every rank has finished a step."""
         weights = {self._kill: 12, self._freeze: 1, self._kill_two: 1, self._kill_again: 4}
         if self._has_spare_host():
-            weights |= {self._kill_host: 2, self._freeze_host: 4, self._cut_host_off: 4}
+            weights |= {self._kill_host: 8, self._freeze_host: 16, self._cut_host_off: 16}
         (fault,) = self.random.choices(list(weights), list(weights.values()))
-        time.sleep(self.random.uniform(0, 0.03))
+        time.sleep(self.random.uniform(0, 1.5 * self._step_seconds))
         began, rank = time.monotonic(), self.random.choice(self._targets)
         fault(rank)
         self._await_recovery()
@@ -55,7 +55,9 @@ class Striker:
     def _await_recovery(self):
         job = self.job
         job.until(lambda: not self.victims & set(map(job.holder, self._targets)), "a recovery")
+        began = time.monotonic()
         job.next_step("the step after a recovery")
+        self._step_seconds = min(time.monotonic() - began, 2 * self._step_seconds)
 
     def _signal(self, kind, pid, number=signal.SIGKILL):
         if pid not in self.victims and self.job.signal(pid, number):
@@ -154,7 +156,8 @@ def soak(folder, setting, *, faults, seed, seconds=float("inf"), patience=60):
         deadline = time.monotonic() + 10
         job.until(lambda: has_shrunk() or time.monotonic() > deadline, "the last sample")
         if not has_shrunk():
-            raise SoakError(f"a leak: from {early} to {late}")
+            grown = (f"{' '.join(key)} from {n} to {late[key]}" for key, n in early.items() if late[key] > n)
+            raise SoakError(f"a leak in {striker.faults.total()} faults\n{', '.join(grown)}")
         job.stop()
     _check_bystanders(job, striker.victims)
     steps = 1 + max(line.step for line in job.lines)
@@ -165,6 +168,7 @@ def soak(folder, setting, *, faults, seed, seconds=float("inf"), patience=60):
     return {
         "faults": dict(striker.faults),
         "recoveries": len(job.named("recovered")),
+        "sources": dict(Counter(recovery["source"] for recovery in job.named("recovered"))),
         "steps": steps,
         "seconds": spent,
         "growth": {f"{who} {what}": late[who, what] - early[who, what] for who, what in early},

@@ -47,7 +47,8 @@ for step in job.steps(args.steps, state=state, data=loader):
         loss.backward()
         optimizer.step()
         scheduler.step()
-        sums = torch.tensor([loss.item(), (folder / "stop").exists()], device=job.device)
+        # Whole numbers, whose sum does not depend on which communicator adds them.
+        sums = torch.tensor([int(loss.item() * 2**32), (folder / "stop").exists()], device=job.device)
         dist.all_reduce(sums, group=job.groups.world)
         tensors = [sums[:1], *(getattr(p, "to_local", p.detach)() for p in model.parameters())]
         checksum = hashlib.sha256(b"".join(t.detach().cpu().numpy().tobytes() for t in tensors)).hexdigest()
