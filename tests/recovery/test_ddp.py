@@ -146,8 +146,11 @@ def test_loaders_and_a_gradient_scaler_that_overflows(data, tmp_path):
 
 def test_a_loop_that_breaks(tmp_path):
     calm = launch(tmp_path / "calm", "ddp.py", "--break-at=6", spares=0)
-    after_commit = launch(tmp_path / "late", "ddp.py", "--break-at=6", faults=[kill(1, "metrics", 6)])
-    assert after_commit.results() == calm.results()
+    # With no snapshot from which to run the step to its end, the `break` is taken at its word.
+    after_commit = launch(
+        tmp_path / "late", "ddp.py", "--break-at=6", "--no-snapshots", faults=[kill(1, "metrics", 6)]
+    )
+    assert after_commit.results() == calm.results() and "ended too soon" in after_commit.output
     # The survivors break out of a step that never committed. They hand their state on, and then their seats.
     with Run(
         tmp_path / "early", "ddp.py", "--break-at=6", "--no-snapshots", faults=[kill(1, "forward", 6)]

@@ -1,5 +1,7 @@
 """Recovery on real NCCL, with three ranks on one GPU."""
 
+import re
+
 import pytest
 
 from tests.recovery.harness import fault, kill, launch
@@ -31,7 +33,7 @@ def test_faults_at_every_point_of_a_step(tmp_path):
     arguments = ["ddp.py", "--scaler", "--no-snapshots"]
     rough = launch(tmp_path / "rough", *arguments, faults=faults, **OPTIONS)
     assert rough.results() == launch(tmp_path / "calm", *arguments, **OPTIONS).results()
-    assert "on default_pg" in rough.output
+    assert re.search(r"all_reduce #\d+ on the default group.*ddp\.py:\d+", rough.output)
 
 
 def test_large_state_goes_from_device_to_device(tmp_path):

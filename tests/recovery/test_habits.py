@@ -29,9 +29,10 @@ from tests.recovery.harness import fault, kill, launch, launch_to_failure
             [kill(1, "backward", 0), kill(0, "backward", 6)],
         ),
         ("frozen", "state['model'] changes before its step's commit", [kill(0, "backward", 6)]),
+        ("momentum", "state['model'] changes before its step's commit", [kill(1, "backward", 6)]),
         ("after_block", "state['average'] changes after `with step:`", [kill(1, "backward", 6)]),
     ],
-    ids=["gan", "meter", "plateau", "early", "frozen", "after_block"],
+    ids=["gan", "meter", "plateau", "early", "frozen", "momentum", "after_block"],
 )
 def test_a_habit_turns_snapshots_on_and_says_so_once(habit, notice, faults, tmp_path):
     calm = launch(tmp_path / "calm", "habits.py", habit, ranks=2, spares=0)

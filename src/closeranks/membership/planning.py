@@ -35,10 +35,8 @@ def plan(term: int, standings: Mapping[int, Standing]) -> Plan:
     checkpoint = min((s.checkpoint for s in everyone if s.checkpoint is not None), default=None)
     donors, caveat = _from_peers(standings, reached)
 
-    # A slight doubt is worth the few steps back to a snapshot, but not those to a checkpoint, nor the
-    # processes of ranks that have left the loop.
-    has_left = any(standing.closing for standing in everyone)
-    is_good_enough = caveat == _SKIPPED and (snapshot is None or has_left)
+    # A slight doubt is worth the few steps back to a snapshot, but not those to a checkpoint.
+    is_good_enough = caveat == _SKIPPED and snapshot is None
     if donors is not None and (not caveat or is_good_enough or (snapshot is None and checkpoint is None)):
         step, source = reached, Source.PEER
     elif snapshot is not None and (checkpoint is None or snapshot >= checkpoint):
@@ -49,7 +47,9 @@ def plan(term: int, standings: Mapping[int, Standing]) -> Plan:
         raise StateLostError(_what_was_lost(standings, caveat))
 
     repeats, repeated = _repeats(everyone, step)
-    closing = any(standing.closing and standing.reached == step for standing in everyone)
+    there = [standing for standing in everyone if standing.reached == step]
+    # A rank whose step was cut short may have left the loop for a value that it never got.
+    closing = any(s.closing for s in [s for s in there if s.holding is Holding.WHOLE] or there)
     mirrored = max((s.mirrored for s in everyone if s.mirrored is not None), default=None)
     return Plan(
         term=term,
@@ -86,7 +86,12 @@ def _from_peers(standings: Mapping[int, Standing], step: int) -> tuple[dict[int,
         return None, f"a seat's own state changed after the commit of step {step - 1}"
 
     caveat = ""
-    if not whole and usual:
+    if not whole and any(standing.closing for standing in everyone):
+        caveat = (
+            "The script left its loop in a step that the fault cut short. If that `break` depends on the "
+            "collective that failed, the job has ended too soon."
+        )
+    elif not whole and usual:
         caveat = _SKIPPED
     elif not whole:
         caveat = (

@@ -28,6 +28,10 @@ _SAMPLED_TENSORS = 4
 _SAMPLED_BYTES = 256
 
 
+def _spread(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    return tensors[:: len(tensors) // _SAMPLED_TENSORS + 1]
+
+
 class Mark(NamedTuple):
     """Tells whether bulk has changed, without copying it.
 
@@ -40,10 +44,9 @@ class Mark(NamedTuple):
     """From a device, where it stays until it is compared. That of the CPU is among the counters."""
 
     @classmethod
-    def of(cls, tensors: Sequence[Tensor], *others: Any, likeliest: Sequence[Tensor] = ()) -> "Mark":
+    def of(cls, tensors: Sequence[Tensor], *others: Any, sampled: Sequence[Tensor] = ()) -> "Mark":
         versions = [0 if tensor.is_inference() else tensor._version for tensor in tensors]
-        pool = likeliest or tensors
-        picked = [local_of(tensor) for tensor in pool[:: len(pool) // _SAMPLED_TENSORS + 1]]
+        picked = [local_of(tensor) for tensor in sampled or _spread(tensors)]
         picked = [t for t in picked if t.is_contiguous() and t.untyped_storage().nbytes() >= t.nbytes > 0]
         on_cpu = [ctypes.string_at(t.data_ptr(), min(t.nbytes, _SAMPLED_BYTES)) for t in picked if t.is_cpu]
         pieces = [memory_of(t.detach())[:_SAMPLED_BYTES] for t in picked if not t.is_cpu]
@@ -85,6 +88,19 @@ class Entry:
         return Mark.of(tensors, outline.tree)
 
 
+class FedEntry(Entry):
+    """The very object that is `data=`. Its state is saved with the place in the data."""
+
+    def __init__(self, value: Any) -> None:
+        super().__init__(value, replicated=False, is_bulk=False)
+
+    def small(self) -> Any:
+        return None
+
+    def restore_small(self, small: Any) -> None:
+        pass
+
+
 def _is_small_part(value: Any) -> bool:
     if not isinstance(value, Tensor):
         return True
@@ -100,7 +116,9 @@ class ModuleEntry(Entry):
         """`replicas` holds the ids of the parameters and buffers that are the same on every rank."""
         contents = module.state_dict(keep_vars=True)
         self.parameters = list(module.parameters())
-        self._trained = [parameter for parameter in self.parameters if parameter.requires_grad]
+        trained, frozen = ([p for p in self.parameters if p.requires_grad is kind] for kind in (True, False))
+        # A momentum encoder is frozen, and so may be a whole base model before it.
+        self._sampled = [*_spread(trained), *_spread(frozen), *frozen[-1:]]
         large = {id(value) for value in contents.values() if not _is_small_part(value)}
         self._large_buffers = [
             (owner, name)
@@ -147,9 +165,8 @@ class ModuleEntry(Entry):
 
     def mark(self) -> Mark:
         buffers = [getattr(owner, name) for owner, name in self._large_buffers]
-        return Mark.of(
-            [*self.parameters, *buffers], [id(buffer) for buffer in buffers], likeliest=self._trained
-        )
+        sampled = [*self._sampled, *_spread(buffers)]
+        return Mark.of([*self.parameters, *buffers], [id(buffer) for buffer in buffers], sampled=sampled)
 
 
 class OptimizerEntry(Entry):

@@ -58,6 +58,9 @@ class Draw(NamedTuple):
     position: Position
     generators: Generators | None
     """The script's, after a pass began on them."""
+    loaders_generators: list[bytes]
+    parts: list[bytes]
+    """The states of the dataset and the sampler, where those are in `state=`."""
 
 
 def _skip_batches(iterator: Iterator[Any], count: int) -> None:
@@ -82,9 +85,25 @@ class Feed:
         self._head: Position | None = None
         self._next_step = 0
         self._draws: dict[int, Draw] = {}
+        self._protected_parts: list[Any] = []
+        self._generators = self._find_generators()
         # Asking a DataLoader for its state would start its first pass.
         saved = None if isinstance(data, DataLoader) else self._saved()
-        self._untouched = [g.get_state() for g in self._loaders_generators()], saved.loader if saved else None
+        self._untouched = self.generator_states(), saved.loader if saved else None
+
+    def takes_over(self, value: Any) -> bool:
+        """Call this with each entry of `state=`. Returns whether the feed alone must save and restore it."""
+        if value is not self._data and any(value is part for part in self._parts()):
+            self._protected_parts.append(value)
+        return value is self._data
+
+    def generator_states(self) -> list[bytes]:
+        """Of the generators that the loader, its samplers and its dataset hold."""
+        return [state_bytes(generator.get_state()) for generator in self._generators]
+
+    def restore_generators(self, states: list[bytes]) -> None:
+        for generator, state in zip(self._generators, states, strict=False):
+            generator.set_state(state_tensor(state))
 
     def draw(self, step: int) -> Draw:
         """The step's batches, as copies. The last few steps can be drawn again at no cost."""
@@ -93,10 +112,18 @@ class Feed:
             draw = self._draws[step] = self._draw_next()
             self._draws.pop(step - _STEPS_KEPT, None)
             self._next_step = step + 1
-        elif draw.generators is not None:
-            draw.generators.restore(self._device)
+        else:
+            self._as_after(draw)
         self.position = draw.position
         return draw._replace(batches=copy_of(draw.batches))
+
+    def _as_after(self, draw: Draw) -> None:
+        """A recovery has taken back what drawing changed in the seat's state."""
+        if draw.generators is not None:
+            draw.generators.restore(self._device)
+        self.restore_generators(draw.loaders_generators)
+        for part, saved in zip(self._protected_parts, draw.parts, strict=True):
+            part.load_state_dict(codec.from_bytes(saved, self._device))
 
     def _draw_next(self) -> Draw:
         batches, epochs, generators = [], [], None
@@ -110,7 +137,8 @@ class Feed:
             batches.append(batch)
             epochs.append(self._head.start.epoch)
         assert self._head is not None
-        return Draw(batches, epochs[0], self._head, generators)
+        parts = [codec.to_bytes(part.state_dict()) for part in self._protected_parts]
+        return Draw(batches, epochs[0], self._head, generators, self.generator_states(), parts)
 
     def _reseed_loader(self) -> None:
         """A loader that was resumed from its state dict has drawn differently from its own generators.
@@ -119,7 +147,7 @@ class Feed:
         """
         if self._is_stateful and self._head is not None:
             before = self._head.start.loaders_generators
-            for generator, state in zip(self._loaders_generators(), before, strict=False):
+            for generator, state in zip(self._generators, before, strict=False):
                 generator.manual_seed(seed_from(state))
 
     def _next_in_pass(self) -> Any:
@@ -141,8 +169,8 @@ class Feed:
             self._stream = Generators.capture(self._device)
 
     def _first_of_pass(self, epoch: int) -> Any:
-        states = [state_bytes(generator.get_state()) for generator in self._loaders_generators()]
-        start = _Start(epoch, Generators.capture(self._device), states)
+        self._generators = self._find_generators()
+        start = _Start(epoch, Generators.capture(self._device), self.generator_states())
         self._open(epoch)
         batch = next(self._iterator, _END)
         if batch is _END:
@@ -175,7 +203,7 @@ class Feed:
         parts = [data, getattr(data, "dataset", None), *samplers]
         return list({id(part): part for part in parts if part is not None}.values())
 
-    def _loaders_generators(self) -> list[torch.Generator]:
+    def _find_generators(self) -> list[torch.Generator]:
         found = (getattr(part, "generator", None) for part in self._parts())
         return [generator for generator in found if isinstance(generator, torch.Generator)]
 
@@ -208,8 +236,7 @@ class Feed:
     def _rewind(self) -> None:
         """Back to before the first batch. The script's generators are restored with the rest of its state."""
         states, saved = self._untouched
-        for generator, state in zip(self._loaders_generators(), states, strict=True):
-            generator.set_state(state)
+        self.restore_generators(states)
         if saved is not None:
             self._data.load_state_dict(codec.from_bytes(saved, self._device))
 
@@ -238,8 +265,7 @@ class Feed:
 
     def _restore_start(self, start: _Start) -> None:
         start.generators.restore(self._device)
-        for generator, state in zip(self._loaders_generators(), start.loaders_generators, strict=True):
-            generator.set_state(state_tensor(state))
+        self.restore_generators(start.loaders_generators)
 
     def _resume(self, wanted: Position, saved: _Saved) -> None:
         self._restore_start(wanted.start)

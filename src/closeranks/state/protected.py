@@ -14,7 +14,7 @@ from closeranks._compat.ddp import broadcast_buffers, reduced_parameters
 from closeranks._compat.dtensors import is_dtensor
 from closeranks._compat.optimizers import forget_scaling
 from closeranks.state import codec
-from closeranks.state.entries import SMALL_BYTES, Entry, Mark, ModuleEntry, OptimizerEntry
+from closeranks.state.entries import SMALL_BYTES, Entry, FedEntry, Mark, ModuleEntry, OptimizerEntry
 from closeranks.state.feed import Feed, Position
 from closeranks.state.generators import Generators
 from closeranks.state.marks import Replicated, Sharded
@@ -26,6 +26,8 @@ class Own(msgspec.Struct, array_like=True):
     entries: dict[str, bytes]
     generators: Generators
     position: Position | None
+    loaders: list[bytes] = []
+    """The generators that `data=` was given. The script may draw from them too."""
 
 
 class Shared(msgspec.Struct, array_like=True):
@@ -36,6 +38,8 @@ class Shared(msgspec.Struct, array_like=True):
     """Whether each layer is training."""
     gradients: bytes = b""
     """Whether each parameter has one. An optimizer skips a parameter with none, but not one with zeros."""
+    frozen: dict[int, bool] = {}
+    """Whether a parameter is, for those that the loop has frozen or unfrozen."""
 
 
 class Small(msgspec.Struct, array_like=True):
@@ -44,6 +48,7 @@ class Small(msgspec.Struct, array_like=True):
 
 
 Marks = dict[str, Mark]
+Chance = tuple[Generators, list[bytes]]
 
 
 def changed(before: Marks, after: Marks) -> list[str]:
@@ -67,12 +72,14 @@ class ProtectedState:
         over_all = [ddp for ddp in wrappers if ddp.process_group.size() == world_size]
         replicas = {id(p) for ddp in over_all for p in reduced_parameters(ddp) if not is_dtensor(p)}
         replicas |= {id(buffer) for ddp in over_all for buffer in broadcast_buffers(ddp)}
-        self.entries = _entries(state, replicas)
+        self.entries = _entries(state, replicas, feed)
         self.modules = [entry for entry in self.entries.values() if isinstance(entry, ModuleEntry)]
         self.optimizers = [entry for entry in self.entries.values() if isinstance(entry, OptimizerEntry)]
         self.is_replicated = world_size > 1 and all(e.replicated for e in self.entries.values() if e.has_bulk)
         self._layers = [layer for entry in self.modules for layer in entry.value.modules()]
         self._trained = [parameter for entry in self.optimizers for parameter in entry.parameters]
+        self._parameters = [parameter for entry in self.modules for parameter in entry.parameters]
+        self._learned_at_first = [parameter.requires_grad for parameter in self._parameters]
         trained = set(map(id, self._trained))
         self._bystanders = [
             name
@@ -93,13 +100,30 @@ class ProtectedState:
                     raise
         return parts
 
+    def chance(self) -> Chance:
+        return Generators.capture(self.device), self.feed.generator_states() if self.feed else []
+
+    def restore_chance(self, generators: Generators, loaders: list[bytes]) -> None:
+        generators.restore(self.device)
+        if self.feed is not None:
+            self.feed.restore_generators(loaders)
+
     def own(self) -> Own:
+        generators, loaders = self.chance()
         position = self.feed.position if self.feed else None
-        return Own(self._small_parts(shared=False), Generators.capture(self.device), position)
+        return Own(self._small_parts(shared=False), generators, position, loaders)
 
     def small(self) -> Small:
         gradients = bytes([p.grad is not None and not p.grad.is_sparse for p in self._trained])
-        return Small(self.own(), Shared(self._small_parts(shared=True), self.modes(), gradients))
+        shared = Shared(self._small_parts(shared=True), self.modes(), gradients, self._frozen())
+        return Small(self.own(), shared)
+
+    def _frozen(self) -> dict[int, bool]:
+        """Only changes are kept, so that a script may resume from a checkpoint with other layers frozen."""
+        learns = [parameter.requires_grad for parameter in self._parameters]
+        if learns == self._learned_at_first:
+            return {}
+        return {index: not now for index, now in enumerate(learns) if now != self._learned_at_first[index]}
 
     def modes(self) -> bytes:
         return bytes([layer.training for layer in self._layers])
@@ -117,7 +141,10 @@ class ProtectedState:
             if name in saved and saved[name] != current[name]:
                 entry.restore_small(codec.from_bytes(saved[name], self.device))
         self.restore_modes(small.shared.modes)
-        small.own.generators.restore(self.device)
+        for index in now.shared.frozen.keys() | small.shared.frozen.keys():
+            is_frozen = small.shared.frozen.get(index, not self._learned_at_first[index])
+            self._parameters[index].requires_grad_(not is_frozen)
+        self.restore_chance(small.own.generators, small.own.loaders)
 
     def go_to(self, step: int, small: Small) -> None:
         """Get ready to run `step`, from the small state of its start. Bulk is already in place."""
@@ -166,7 +193,7 @@ def _is_scaler(value: Any) -> bool:
     return isinstance(value, torch.amp.GradScaler)
 
 
-def _entries(state: Mapping[str, Any], replicas: set[int]) -> dict[str, Entry]:
+def _entries(state: Mapping[str, Any], replicas: set[int], feed: Feed | None) -> dict[str, Entry]:
     """Modules come first and optimizers next, which is the order in which they must be loaded."""
     if not isinstance(state, Mapping):
         raise TypeError(f"state= must be a dict, such as {{'model': model}}, not a {type(state).__name__}")
@@ -184,7 +211,9 @@ def _entries(state: Mapping[str, Any], replicas: set[int]) -> dict[str, Entry]:
         entry.replicated for entry in entries.values() if isinstance(entry, OptimizerEntry)
     )
     for name, (value, declared) in given.items():
-        if name not in entries:
+        if feed is not None and feed.takes_over(value):
+            entries[name] = FedEntry(value)
+        elif name not in entries:
             _, tensors = codec.flatten({name: value.state_dict()})
             is_bulk = declared is False or sum(tensor.nbytes for tensor in tensors) > SMALL_BYTES
             is_proved = follows_replicas and (isinstance(value, LRScheduler) or _is_scaler(value))

@@ -10,9 +10,9 @@ A step passes through three stretches, and a collective that fails means somethi
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
@@ -23,22 +23,22 @@ from closeranks._compat.ddp import forget_backward
 from closeranks.backend.errors import FaultError
 from closeranks.control import environment
 from closeranks.control.messages import Vacate
-from closeranks.membership.messages import Closed, Holding, Running, Verdict
+from closeranks.membership.messages import Closed, Holding, Plan, Running, Verdict
 from closeranks.membership.planning import attempt_of
 from closeranks.recorder import COMMIT
 from closeranks.recorder.sites import users_frame
 from closeranks.state.digests import DigestLog
 from closeranks.state.entries import OptimizerEntry
-from closeranks.state.generators import Generators
-from closeranks.state.protected import Own, ProtectedState, Small, changed
+from closeranks.state.protected import Chance, Own, ProtectedState, Small, changed
 from closeranks.state.records import Records
 from closeranks.training import chaos
 from closeranks.training.exits import was_left_on_purpose
 from closeranks.training.gradients import CarriedGradients
-from closeranks.training.habits import Habits, Moment
+from closeranks.training.habits import Habits, Moment, changed_entries
 from closeranks.training.keeping import Keeper
 from closeranks.training.loop import Loop
 from closeranks.training.mirrors import Mirror
+from closeranks.training.misuse import Misuse
 from closeranks.training.progress import Progress
 from closeranks.training.recovery import recover
 from closeranks.training.safekeeping import Safekeeping
@@ -66,7 +66,8 @@ class GuardedLoop(Loop):
         self._mirror.on_rescue(lambda step, others: self.saver.save_alone(step, self._progress.small, others))
         self._keeper.generations += self._mirror.generations
         self._progress = Progress(state, records, self._keeper, self._habits, self._mirror)
-        self._gradients = CarriedGradients(state.optimizers, refuse=seat.end_job, warn=self._say_once)
+        self._misuse = Misuse(state, seat.notice)
+        self._gradients = CarriedGradients(state.optimizers, refuse=seat.end_job, warn=self._misuse.warn)
         self._chaos = chaos.Chaos(seat.rank, seat.world_size)
         folder = os.environ.get(environment.DIGEST_DIR)
         self._digests = DigestLog(Path(folder), seat.rank) if folder else None
@@ -74,11 +75,10 @@ class GuardedLoop(Loop):
         self._agreed = Wish.NONE
         self._voted: Own | None = None
         self._modes_at_commit = b""
-        self._failures_at_commit = 0
-        self._pause: tuple[str, Generators] | None = None
+        self._failures_at_begin = self._failures_at_commit = 0
+        self._pause: tuple[str, Chance] | None = None
         self._is_drawing = False
-        self._is_closing = False
-        self._said: set[str] = set()
+        self._is_closing = self._has_left = False
 
     def open(self, hooks: ExitStack) -> None:
         network = self._network
@@ -129,10 +129,12 @@ class GuardedLoop(Loop):
     def poll(self, bits: int) -> int:
         return self._exchange(Motion(Question.POLL, self.index), bits)
 
-    def _confirm(self) -> None:
-        self._agreed = self._vote(Motion(Question.OPEN, self._progress.reached), self._keeper.wishes())
+    def _confirm(self, plan: Plan | None = None) -> None:
+        must_leave = self._has_left and plan is not None and not plan.closing
+        wishes = self._keeper.wishes() | (Wish.YIELD if must_leave else Wish.NONE)
+        self._agreed = self._vote(Motion(Question.OPEN, self._progress.reached), wishes)
 
-    def _recover(self, *, closing: bool = False) -> None:
+    def _recover(self, *, closing: bool) -> None:
         self.step = None
         self._clean_up()
         plan = recover(self._seat, self._progress, self._confirm, closing=closing)
@@ -154,7 +156,7 @@ class GuardedLoop(Loop):
     def has_next(self) -> bool:
         while True:
             if self._network.fault is not None:
-                self._recover()
+                self._recover(closing=self._is_closing)
             try:
                 if self._is_closing or self.is_over:
                     self._close()
@@ -180,8 +182,13 @@ class GuardedLoop(Loop):
             self._vote(Motion(Question.YIELD, self.index))
             if vacate := self._seat.client.latest(Vacate):
                 self._seat.leave(vacate.reason)
+            if self._has_left:
+                self._make_way()
             self._seat.await_fault()
         self._network.check()
+
+    def _make_way(self) -> NoReturn:
+        self._seat.leave(f"had left the loop when step {self.index} had to be repeated")
 
     def _close(self) -> None:
         self.saver.finish(self.index, (lambda: self._progress.small) if self.is_over else None)
@@ -195,17 +202,13 @@ class GuardedLoop(Loop):
         self._chaos.step_begins(self.index, attempt)
         self._is_drawing = True
         step = super().begin(attempt)
-        self._is_drawing = False
+        self._is_drawing, self._failures_at_begin = False, self._network.failures
         self._network.lenient, self._network.verified = True, False
         return step
 
     def before_update(self, step: Step, entry: OptimizerEntry) -> None:
         self._gradients.check(entry)
-        if len(entry.parameters) != sum(len(group["params"]) for group in entry.value.param_groups):
-            self._say_once(
-                "an optimizer got more parameters inside the loop, so the next recovery will fail. Give it "
-                "all of them in the set-up, and unfreeze them with their learning rate."
-            )
+        self._misuse.before_update(entry)
         if not step.committed:
             self.commit(step)
             return
@@ -304,22 +307,34 @@ class GuardedLoop(Loop):
     def break_off(self, step: Step) -> None:
         if step._stage is Stage.RAISED or not was_left_on_purpose():
             return  # The process is on its way out. If it exits with status 0, the agent closes the loop.
-        if step._stage is Stage.YIELDED:
-            self._undo()
+        is_above_block = step._stage is Stage.YIELDED
+        self._network.lenient, self._network.verified = False, True
+        # What this rank did in the step would be lost. It can no longer do it again, but a replacement can.
+        must_repeat = self._has_begun_work() if is_above_block else not step.committed
         self.end(step)
-        left_at = self.index
-        # The script meant this step to count. It can no longer run it again, but a replacement can.
-        must_repeat = step._stage is Stage.LEFT and not step.committed
+        left_at, self._has_left = self.index, True
         while True:
             if self._network.fault is not None:
+                if is_above_block:
+                    self._undo()
                 self._recover(closing=not must_repeat)
+                if not self._is_closing and not self._agreed & Wish.STOP:
+                    with suppress(FaultError):  # The others wait there, so that this taints no step.
+                        self._between_steps()
                 if not self._is_closing or self.index != left_at:
-                    self._seat.leave(f"had left the loop when step {self.index} had to be repeated")
+                    self._make_way()
             try:
                 self._close()
                 return
             except FaultError:
                 continue
+
+    def _has_begun_work(self) -> bool:
+        """Whether the code above the block has changed an entry, or was handed a made-up value."""
+        self._network.settle()
+        assert self._progress.start is not None
+        has_failed = self._network.failures > self._failures_at_begin
+        return has_failed or bool(changed_entries(self._progress.start, self._progress.now()))
 
     @contextmanager
     def pause(self, reason: str, site: str) -> Iterator[None]:
@@ -328,7 +343,7 @@ class GuardedLoop(Loop):
         before = network.lenient, network.verified
         failures = network.failures
         network.lenient, network.verified = False, True
-        self._pause = site, Generators.capture(self.state.device)
+        self._pause = site, self.state.chance()
         try:
             with super().pause(reason, site):
                 yield
@@ -350,10 +365,7 @@ class GuardedLoop(Loop):
         if step is None:
             return
         if step._stage is Stage.LEFT and self._pause is None:
-            self._say_once(
-                "a collective between two `with step:` blocks raises when a rank is lost, and that costs "
-                "this rank its seat too. Put it inside the block, or inside `with job.pause(...):`."
-            )
+            self._misuse.collective_between_steps()
         if not step.committed:
             return
         if self.stepping and getattr(self.stepping[-1].value, "state_is_sharded", True):
@@ -368,18 +380,9 @@ class GuardedLoop(Loop):
     def _small_outside_pause(self) -> Small:
         small = self.state.small()
         assert self._pause is not None
-        small.own.generators = self._pause[1]
+        small.own.generators, small.own.loaders = self._pause[1]
         return small
 
     def _any_optimizer_stepped(self, optimizer: Optimizer, *_: Any) -> None:
-        is_ours = self.stepping or any(entry.value is optimizer for entry in self.state.optimizers)
-        if not is_ours and optimizer.state and not self.is_paused:
-            self._say_once(
-                f"an optimizer ({type(optimizer).__name__}) steps in the loop but is not in state=. Unless "
-                "an entry saves it, a recovery loses its state."
-            )
-
-    def _say_once(self, text: str) -> None:
-        if text not in self._said:
-            self._said.add(text)
-            self._seat.notice(text)
+        if not self.stepping and not self.is_paused:
+            self._misuse.optimizer_stepped(optimizer)

@@ -37,16 +37,27 @@ def _named(names: Iterable[str]) -> list[str]:
     return [f"state[{name!r}]" for name in dict.fromkeys(names)]
 
 
+def _differing(before: dict[str, bytes], after: dict[str, bytes]) -> list[str]:
+    return [name for name, data in before.items() if after[name] != data]
+
+
 def _own_changes(before: Own, after: Own) -> list[str]:
-    names = _named(name for name, data in before.entries.items() if after.entries[name] != data)
-    return names + ["a random generator"] * (before.generators != after.generators)
+    has_drawn = before.generators != after.generators or before.loaders != after.loaders
+    return _named(_differing(before.entries, after.entries)) + ["a random generator"] * has_drawn
+
+
+def changed_entries(before: Moment, after: Moment) -> list[str]:
+    old, new = before.small, after.small
+    return [
+        *_differing(old.shared.entries, new.shared.entries),
+        *changed(before.marks, after.marks),
+        *_differing(old.own.entries, new.own.entries),
+    ]
 
 
 def _changes(before: Moment, after: Moment) -> list[str]:
-    shared = before.small.shared.entries
-    names = [name for name, data in shared.items() if after.small.shared.entries[name] != data]
-    names += changed(before.marks, after.marks)
-    return _named(names) + _own_changes(before.small.own, after.small.own)
+    names = _named(changed_entries(before, after)) + _own_changes(before.small.own, after.small.own)
+    return names + ["requires_grad"] * (before.small.shared.frozen != after.small.shared.frozen)
 
 
 class Habits:

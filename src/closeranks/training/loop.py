@@ -22,7 +22,6 @@ from closeranks.control.client import connect
 from closeranks.control.messages import Notice
 from closeranks.recorder import Recorder
 from closeranks.state.entries import OptimizerEntry
-from closeranks.state.generators import Generators
 from closeranks.state.protected import ProtectedState
 from closeranks.training.exits import was_left_on_purpose
 from closeranks.training.safekeeping import Safekeeping
@@ -177,13 +176,12 @@ class Loop:
 
     @contextmanager
     def _leaving_no_trace(self, changing: Iterable[Tensor]) -> Iterator[None]:
-        device = self.state.device
-        generators = Generators.capture(device)
+        chance = self.state.chance()
         buffers = [(buffer, buffer.clone()) for buffer in changing]
         try:
             yield
         finally:
-            generators.restore(device)
+            self.state.restore_chance(*chance)
             for buffer, saved in buffers:
                 buffer.data.copy_(saved)
             for ddp in self.wrappers:

@@ -29,7 +29,7 @@ class _Stopwatch:
         self._last = now
 
 
-def recover(seat: Seat, progress: Progress, confirm: Callable[[], None], *, closing: bool) -> Plan:
+def recover(seat: Seat, progress: Progress, confirm: Callable[[Plan], None], *, closing: bool) -> Plan:
     """Returns when every rank stands at the start of the plan's step. Another fault only starts it again.
 
     `confirm` is the vote that proves it. `closing` says that this rank has left the loop.
@@ -38,9 +38,9 @@ def recover(seat: Seat, progress: Progress, confirm: Callable[[], None], *, clos
     watch = _Stopwatch(seat.seated_at if is_newcomer else time.monotonic())
     if is_newcomer:
         watch.lap("set-up")
-    left_at = progress.reached
+    ends = {progress.reached} if closing else set()
     while True:
-        plan = seat.ask(Plan, lambda: progress.standing(closing=closing and progress.reached == left_at))
+        plan = seat.ask(Plan, lambda: progress.standing(closing=progress.reached in ends))
         watch.lap("agreement")
         try:
             seat.begin_term(plan.term)
@@ -49,7 +49,9 @@ def recover(seat: Seat, progress: Progress, confirm: Callable[[], None], *, clos
                 torch.accelerator.synchronize()
                 _prove_device_communicator(seat)
             _restore(seat, progress, plan, watch)
-            confirm()
+            if plan.closing:  # Those that know it first-hand may be lost next.
+                ends.add(plan.step)
+            confirm(plan)
         except FaultError:
             continue
         watch.lap("confirmation")

@@ -21,6 +21,8 @@ nets = [nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.1), nn.Linear(8, 4)) for _ i
 if habit == "quiet":  # State that no state dict shows.
     nets[0].register_buffer("calls", torch.zeros(()), persistent=False)
     nets[0].register_forward_hook(lambda net, _, output: output * net.calls.add_(1).clone())
+if habit == "momentum":
+    nets[0][0].requires_grad_(False)
 if habit == "frozen":
     for parameter in list(nets[0].parameters())[::2]:
         parameter.requires_grad_(False)
@@ -69,6 +71,8 @@ for step in steps:
         if habit == "early":
             with torch.no_grad():
                 model.module[0].weight.mul_(0.99)
+        if habit == "momentum":
+            nets[0][0].weight.data = nets[0][0].weight.data * 0.9
         if habit == "late_group":
             late_group = late_group or dist.new_group()
             names = [None] * job.world_size
