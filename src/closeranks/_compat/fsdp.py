@@ -1,14 +1,13 @@
 """Puts FSDP2 back between two iterations, wherever it was cut short."""
 
 import sys
-from collections.abc import Iterable
 from typing import Any
 
-from torch import nn
 
-
-def forget_iteration(roots: Iterable[nn.Module]) -> None:
+def forget_iteration() -> None:
     """Drop gathered weights, prefetches and partial gradients, so that a survivor stands as a newcomer does.
+
+    That goes for every sharded module of the process: a frozen teacher need not be in `state=`.
 
     torch's `reset_iter_state` is missing in 2.11. In 2.13 it keeps the gradients of gathered weights,
     which the next backward would add to, and it waits on collectives that may have failed.
@@ -16,7 +15,9 @@ def forget_iteration(roots: Iterable[nn.Module]) -> None:
     fsdp = sys.modules.get("torch.distributed.fsdp")
     if fsdp is None:
         return
-    modules = [layer for root in roots for layer in root.modules() if isinstance(layer, fsdp.FSDPModule)]
+    from torch.distributed._composable_state import _module_state_mapping
+
+    modules = [layer for layer in list(_module_state_mapping) if isinstance(layer, fsdp.FSDPModule)]
     states = {
         id(state): state for module in modules if (state := module._get_fsdp_state())._is_root is not None
     }

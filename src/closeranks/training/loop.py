@@ -100,7 +100,7 @@ class Loop:
 
     def forget_step(self) -> None:
         """Drop what a step that ended early has left in FSDP2 and in pipeline schedules."""
-        forget_iteration(entry.value for entry in self.state.modules)
+        forget_iteration()
         self._handshakes.forget()
 
     def begin(self, attempt: int = 0) -> Step:

@@ -109,8 +109,16 @@ class Fsdp(Layout):
 
 
 class Own(Layout):
+    """It learns from a frozen teacher, which is sharded too and is not in `state`."""
+
+    def loss(self, batch):
+        with torch.no_grad():
+            target = self.teacher(batch)
+        return (self.model(batch) - target).square().mean()
+
     def build(self):
         net, mesh = self.net(), self.groups.fsdp_mesh()
+        self.teacher = fully_shard(Block().to(self.job.device).requires_grad_(False), mesh=mesh)
         fully_shard(net.blocks[0], mesh=mesh, reshard_after_forward=False)
         fully_shard(net.blocks[1], mesh=mesh)
         return fully_shard(net, mesh=mesh)
