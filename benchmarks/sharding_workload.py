@@ -1,8 +1,9 @@
 """One contender's training script. sharding.py starts it.
 
-    sharding_workload.py stock|closeranks FOLDER cpu|cuda|small
+    sharding_workload.py stock|closeranks FOLDER cpu|cuda|small STEPS KILLS
 
-Rank 0 appends what it measures to FOLDER/log.jsonl. In the end the last rank kills itself, once.
+Rank 0 appends what it measures to FOLDER/log.jsonl. After the timed steps the last rank kills itself, again
+and again.
 """
 
 import ctypes
@@ -25,7 +26,8 @@ WIDTH, LAYERS, WORDS, BATCH, LENGTH, MICROBATCHES = {
     "cpu": (768, 4, 256, 1, 32, 1),
     "small": (128, 2, 256, 2, 32, 1),
 }[size]
-WARM_UP, TIMED, SAVED = 4, 10, 3
+TIMED, KILLS = int(sys.argv[4]), int(sys.argv[5])
+WARM_UP, SAVED, AFTER_KILL = 4, 3, 3
 ON_GPU = size == "cuda"
 POLICY = MixedPrecisionPolicy(torch.bfloat16, torch.float32) if ON_GPU else MixedPrecisionPolicy()
 
@@ -93,6 +95,7 @@ def log_sizes(model, optimizer):
 
 
 def die():
+    dist.all_reduce(torch.zeros(1))
     if dist.get_rank() == dist.get_world_size() - 1:
         log("killed")
         os.kill(os.getpid(), signal.SIGKILL)
@@ -133,13 +136,17 @@ def stock():
             model, optimizer, model_state_dict=loaded["model"], optim_state_dict=loaded["optimizer"]
         )
         log("restored")
-        train(model, optimizer, device)
-        log("stepped")
+        for _ in range(AFTER_KILL):
+            train(model, optimizer, device)
+            log("stepped")
+        if int(restarts) < KILLS:
+            die()
+            train(model, optimizer, device)
         dist.destroy_process_group()
         return
-    for _ in range(WARM_UP + TIMED):
+    for index in range(WARM_UP + TIMED):
         train(model, optimizer, device)
-        log("step")
+        log("step" if index >= WARM_UP else "warming up")
     log_sizes(model, optimizer)
     background, saving = dist.new_group(backend="gloo"), None
     for _ in range(SAVED):
@@ -149,7 +156,6 @@ def stock():
         train(model, optimizer, device)
         log("saving step")
     saving.result()
-    dist.barrier(background)
     die()
     train(model, optimizer, device)
 
@@ -196,34 +202,41 @@ def snapshot_bytes():
     return sum({(stat := path.stat()).st_ino: stat.st_size for path in files}.values())
 
 
+def await_spare(count):
+    while (folder / "run" / "events.jsonl").read_text().count("spare_ready") < count:
+        time.sleep(0.1)
+
+
 def ours():
+    """Steps with and without a snapshot take turns, so that a drift in speed touches both alike."""
     import closeranks as cr
     from closeranks.state.snapshots import Snapshots
 
     spent = cpu_time_of(Snapshots, "begin", "_fill", "end")
     job = cr.init(device="cuda" if ON_GPU else "cpu")
     model, optimizer = build(lambda net: cr.shard(net, groups=job.groups, mp_policy=POLICY), job.device)
-    last = WARM_UP + 2 * TIMED
-    for step in job.steps(last + 1, state={"model": model, "optimizer": optimizer}):
+    timed = range(WARM_UP, WARM_UP + 2 * TIMED)
+    kills = range(timed.stop + 1, timed.stop + 1 + KILLS * (AFTER_KILL + 1), AFTER_KILL + 1)
+    for step in job.steps(kills[-1] + AFTER_KILL, state={"model": model, "optimizer": optimizer}):
+        keeper = job._loop._keeper
         with step:
-            if step.index == last and not step.attempt:
-                shard = log_sizes(model, optimizer)
-                log("memory", held=snapshot_bytes(), memcpys=memcpys(shard))
+            if step.index in kills and not step.attempt:
                 # Once this step's snapshot is whole, as stock's checkpoint is: both then repeat one step.
-                job._loop._keeper.before_vote(is_spoiled=False)
-                dist.barrier(group=job.groups.world)
+                keeper.before_vote(is_spoiled=False)
                 die()
             if step.attempt:
                 log("restored")
             train(model, optimizer, job.device)
-            if step.index == WARM_UP - 2:
-                with job.pause("the spare starts, which would disturb the timing"):
-                    while "spare_ready" not in (folder / "run" / "events.jsonl").read_text():
-                        time.sleep(0.1)
+            if step.index == timed.stop:
+                shard = log_sizes(model, optimizer)
+                log("memory", held=snapshot_bytes(), memcpys=memcpys(shard))
+            if step.index == WARM_UP - 2 or step.index + 1 in kills:
+                with job.pause("a spare starts"):
+                    await_spare(1 + sum(kill < step.index for kill in kills))
         if step.committed:
-            is_off = WARM_UP <= step.index < WARM_UP + TIMED
-            log("stepped" if step.attempt else "bare step" if is_off else "step", spent=spent)
-            job._loop._keeper._every = 0 if WARM_UP <= step.index + 1 < WARM_UP + TIMED else None
+            kind = "bare step" if step.index in timed[::2] else "step" if step.index in timed else "stepped"
+            log(kind, spent=spent)
+            keeper._every = 0 if step.index + 1 in timed[::2] else None
 
 
 stock() if contender == "stock" else ours()
