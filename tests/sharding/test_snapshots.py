@@ -1,14 +1,20 @@
-"""Which generations a seat keeps."""
+"""Which generations a seat keeps, and what is in them."""
 
 import os
+from itertools import product
+from math import prod
 
 import pytest
 import torch
+from msgspec.structs import replace
 from torch import nn
 
-from closeranks.state import snapshots_memory
+from closeranks.state import codec, host_memory
+from closeranks.state.layouts import Layout, memory_of
 from closeranks.state.protected import ProtectedState
 from closeranks.state.snapshots import Snapshots
+from closeranks.state.snapshots_memory import Shelf
+from closeranks.state.snapshots_outliner import Outliner
 
 CPU = torch.device("cpu")
 
@@ -69,6 +75,52 @@ def test_a_tensor_that_is_laid_out_anew_in_the_same_memory_is_saved_as_it_now_is
     assert square.tolist() == [[0, 2], [1, 3]]
 
 
+def _outline(flatten, value):
+    outline, tensors = flatten(value)
+    return outline, [(tensor.stride(), tensor.tolist()) for tensor in tensors]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda s: s.update(rate=0.5),
+        lambda s: s.update(b=s["a"]),
+        lambda s: s.update(tied=s["b"]),
+        lambda s: s.update(a=s["a"].view(torch.int32)),
+        lambda s: s.update(b=s["b"].t()),
+        lambda s: s.update(z=s["z"].conj()),
+        lambda s: s.update(gaps=s["gaps"].clone()),
+        lambda s: s.update(more=torch.ones(1)),
+        lambda s: s.pop("a"),
+        lambda s: s["gaps"].add_(1),
+    ],
+)
+def test_the_quick_outline_follows_every_change(change):
+    a, b, wide = torch.rand(2, 2), torch.rand(2, 2), torch.rand(2, 4)
+    state = {"a": a, "b": b, "tied": a, "gaps": wide[:, ::2], "z": torch.tensor([1j]), "rate": 1}
+    outliner = Outliner()
+    assert outliner.flatten(state)[0].layouts is outliner.flatten(state)[0].layouts
+    change(state)
+    for _ in range(2):
+        assert _outline(outliner.flatten, state) == _outline(codec.flatten, state)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_small_tensors_that_travel_together_keep_their_bits(device):
+    dtypes = [torch.float32, torch.bfloat16, torch.float16, torch.int64]
+    sizes = [(), (0, 3), (5, 7), (300, 500), *[(128, 256)] * 70]  # More than the staging buffer holds.
+    noise = torch.randint(256, (1 << 21,), dtype=torch.uint8, device=device)  # With NaNs of every kind.
+    tensors = [
+        noise[8 * n :].view(dtype)[: prod(size)].view(size).t()
+        for n, (size, dtype) in enumerate(product(sizes, dtypes))
+    ]
+    shelf = Shelf(os.memfd_create("shelf"))
+    shelf.reserve(shelf.arrange([replace(Layout.of(tensor), on_cpu=False) for tensor in tensors]))
+    shelf.write(tensors)
+    shelf.read(copies := [torch.zeros_like(tensor) for tensor in tensors])
+    assert all(torch.equal(memory_of(a), memory_of(b)) for a, b in zip(tensors, copies, strict=True))
+
+
 def test_pins_outlive_the_worker_and_their_memory_is_given_back():
     agent = Agent()
     rank = Rank(agent)
@@ -101,7 +153,7 @@ def test_a_snapshot_that_would_exhaust_the_host_is_refused(monkeypatch):
     rank = Rank(Agent())
     rank.take(1)
     rank.model.register_buffer("grown", torch.zeros(250_000))
-    monkeypatch.setattr(snapshots_memory, "available_memory", lambda: 500_000)
+    monkeypatch.setattr(host_memory, "available_memory", lambda: 500_000)
     with pytest.raises(MemoryError, match=r"MB more host memory, and 500\.0 kB is available"):
         rank.take(2)
     assert rank.snapshots.steps() == (1,)

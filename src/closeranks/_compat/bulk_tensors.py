@@ -12,9 +12,12 @@ def bytes_at(address: int, nbytes: int, device: torch.device) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=device).set_(storage)
 
 
-def copy_each(destinations: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+def copy_each(
+    destinations: Sequence[torch.Tensor], sources: Sequence[torch.Tensor], *, non_blocking: bool = False
+) -> None:
     """``copy_`` for each pair, in one call that releases the GIL, and on CUDA in few kernels."""
-    torch._foreach_copy_(destinations, sources)
+    if destinations:
+        torch._foreach_copy_(list(destinations), list(sources), non_blocking=non_blocking)
 
 
 def same_metadata(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:

@@ -1,6 +1,7 @@
 """Taking a DTensor apart and putting it together, with no collective."""
 
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -25,6 +26,13 @@ def is_wrapper(tensor: Tensor) -> bool:
 def local_of(tensor: Any) -> Tensor:
     local: Tensor = tensor._local_tensor if is_dtensor(tensor) else tensor
     return local
+
+
+def taken_apart(tensors: Sequence[Any]) -> tuple[list[Tensor], list[Any]]:
+    """`local_of` each, and for each what compares equal while it is laid out alike over the ranks."""
+    kind = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
+    specs = [tensor._spec if isinstance(tensor, kind) else None for tensor in tensors]
+    return [t if spec is None else t._local_tensor for t, spec in zip(tensors, specs, strict=True)], specs
 
 
 def _mesh_name(mesh: Any) -> str:
@@ -75,3 +83,11 @@ def rebuild(local: Tensor, description: list[Any]) -> Tensor:
     mesh, placements = _known[name]
     with torch.no_grad():
         return DTensor.from_local(local, mesh, placements, shape=torch.Size(shape), stride=tuple(strides))
+
+
+def sharded_alone(local: Tensor, device: torch.device) -> Tensor:
+    """A DTensor that needs no process group. Its mesh equals no job's, as torch's caches compare meshes."""
+    from torch.distributed.tensor import DeviceMesh, DTensor, Shard
+
+    mesh = DeviceMesh(device.type, [0], mesh_dim_names=("closeranks_alone",), _init_backend=False, _rank=0)
+    return DTensor.from_local(local, mesh, [Shard(0)])

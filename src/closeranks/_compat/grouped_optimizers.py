@@ -14,11 +14,6 @@ def all_gather_flat(output: Tensor, ours: Tensor, group: dist.ProcessGroup) -> N
     gather(output, ours, group=group)
 
 
-def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    if targets:
-        torch._foreach_copy_(list(targets), list(sources))
-
-
 def multiply_each(tensors: Sequence[Tensor], factor: Tensor | float) -> None:
     for device, dtype in dict.fromkeys((tensor.device, tensor.dtype) for tensor in tensors):
         alike = [tensor for tensor in tensors if (tensor.device, tensor.dtype) == (device, dtype)]

@@ -1,17 +1,9 @@
-"""Copies into host memory that torch did not allocate."""
-
-from collections.abc import Sequence
+"""Page-locks host memory that torch did not allocate, for a device's copies."""
 
 import torch
 from torch import Tensor
 
 _PORTABLE = 1
-
-
-def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor], *, non_blocking: bool) -> None:
-    """One call, which releases the GIL once for all of them."""
-    if targets:
-        torch._foreach_copy_(list(targets), list(sources), non_blocking=non_blocking)
 
 
 def page_lock(memory: Tensor, device: torch.device) -> bool:

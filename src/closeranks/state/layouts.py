@@ -22,15 +22,22 @@ class Layout(msgspec.Struct, array_like=True, frozen=True):
         )
 
 
-def dense(tensor: Tensor) -> Tensor:
-    """The tensor itself if its elements fill one range of memory, in any order, or else such a copy."""
-    tensor = tensor.detach()
+def is_dense(tensor: Tensor) -> bool:
+    """Whether its values, as they are, fill one range of memory in any order."""
     if tensor.is_conj() or tensor.is_neg():
-        tensor = tensor.resolve_conj().resolve_neg()
+        return False
     if tensor.is_contiguous():
+        return True
+    return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True)).is_contiguous()
+
+
+def dense(tensor: Tensor) -> Tensor:
+    """The tensor itself if it is dense, or else a copy that is."""
+    tensor = tensor.detach()
+    if is_dense(tensor):
         return tensor
-    order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
-    return tensor if tensor.permute(order).is_contiguous() else tensor.contiguous()
+    tensor = tensor.resolve_conj().resolve_neg()
+    return tensor if is_dense(tensor) else tensor.contiguous()
 
 
 def memory_of(tensor: Tensor) -> Tensor:

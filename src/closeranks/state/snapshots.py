@@ -17,13 +17,13 @@ import msgspec
 import torch
 from torch import Tensor
 
-from closeranks.state import snapshots_memory
 from closeranks.state.codec import Outline
 from closeranks.state.protected import ProtectedState, Small
-from closeranks.state.snapshots_contents import AlreadyInPlace, Outliner, steady_contents
+from closeranks.state.snapshots_contents import AlreadyInPlace, steady_contents
 from closeranks.state.snapshots_memory import Shelf
+from closeranks.state.snapshots_outliner import Outliner
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 GENERATIONS = 2
 _SLOTS = 8
 """Those after the first two are used only while generations are pinned."""
@@ -172,7 +172,7 @@ class Snapshots:
         try:
             shelf = self._shelf(slot)
             size = _write_index(shelf, _Index(small, outline))
-            snapshots_memory.copy(shelf.views(outline.layouts), tensors)
+            shelf.write(tensors)
             entry = _Entry(step, size)
         finally:
             self._release(slot, entry)
@@ -199,7 +199,7 @@ class Snapshots:
         held.append(tensors)
         size = _write_index(shelf, _Index(small, outline))
         shelf.lock(device)
-        snapshots_memory.copy(shelf.views(outline.layouts), tensors, non_blocking=True)
+        shelf.write(tensors, non_blocking=True)
         return size
 
     def wait(self) -> None:
@@ -236,9 +236,15 @@ class Snapshots:
             raise ValueError(f"the snapshot has format {version}: run the same closeranks on every host")
         index = msgspec.msgpack.decode(contents[start:], type=_Index)
         tensors = state.room_for(index.outline)
-        snapshots_memory.copy(tensors, shelf.views(index.outline.layouts))
-        with AlreadyInPlace():
-            state.restore_bulk(index.outline, tensors)
+        shelf.arrange(index.outline.layouts)
+        shelf.lock(state.device)
+        try:
+            shelf.read(tensors)
+            with AlreadyInPlace():  # A device copies meanwhile.
+                state.restore_bulk(index.outline, tensors)
+        finally:
+            if state.device.type != "cpu":
+                torch.accelerator.current_stream(state.device).synchronize()
         return index.small
 
     def discard(self, step: int) -> None:
@@ -263,7 +269,7 @@ class Snapshots:
 
 def _write_index(shelf: Shelf, index: _Index) -> int:
     """Make room for the whole generation, and return its size."""
-    start, encoded = shelf.end_of(index.outline.layouts), msgspec.msgpack.encode(index)
+    start, encoded = shelf.arrange(index.outline.layouts), msgspec.msgpack.encode(index)
     contents = shelf.reserve(start + len(encoded))
     _HEAD.pack_into(contents, 0, FORMAT_VERSION, start)
     contents[start:] = encoded

@@ -6,10 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from closeranks._compat.dtensors import describe, is_dtensor, local_of
+from closeranks._compat.dtensors import is_dtensor, local_of
 from closeranks.state import codec
 from closeranks.state.entries import ModuleEntry, OptimizerEntry
-from closeranks.state.layouts import Layout
 from closeranks.state.protected import ProtectedState
 
 _VOLATILE_BYTES = 1 << 18
@@ -77,49 +76,3 @@ def _are_one(*pair: Any) -> bool:
         for t in pair
     )
     return first == second
-
-
-class Outliner(codec._Flattener):
-    """`codec.flatten` for state whose tensors stay where they are from step to step, but quicker.
-
-    It holds the GIL, which the step needs to keep a device busy. It keeps no tensor alive between calls.
-    """
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._layouts: dict[Any, Layout] = {}
-        self._descriptions: dict[Any, tuple[Any, Any]] = {}
-
-    def flatten(self, value: Any) -> tuple[codec.Outline, list[Tensor]]:
-        """The tensors may require gradients."""
-        try:
-            tree, tensors = self.walk(value), self.tensors
-            known, self._layouts = self._layouts, {}
-            keys = {index: key for key, index in self._indices.items()}
-            layouts = [known.get(keys.get(index)) or Layout.of(t) for index, t in enumerate(tensors)]
-            for index, key in keys.items():
-                if key[0] == tensors[index].data_ptr() and tensors[index].numel():  # Dense as it lies.
-                    self._layouts[key] = layouts[index]
-            if len(self._descriptions) > 2 * len(tensors):
-                self._descriptions.clear()
-            return codec.Outline(tree, layouts), tensors
-        finally:
-            self.tensors, self._indices = [], {}
-
-    def _tensor(self, tensor: Any) -> Any:
-        local = local_of(tensor)
-        if type(local) not in (Tensor, nn.Parameter) or local.layout is not torch.strided:
-            return super()._tensor(tensor)
-        key = (local.data_ptr(), local.shape, local.stride(), local.dtype)
-        if key not in self._layouts or local.is_conj() or local.is_neg():
-            self._descriptions.pop(key, None)
-            return super()._tensor(tensor)
-        index = self._indices.setdefault(key, len(self.tensors))
-        if index == len(self.tensors):
-            self.tensors.append(local)
-        if local is tensor:
-            return ["tensor", index]
-        place = id(tensor), id(tensor.device_mesh), tensor.placements
-        if key not in self._descriptions or self._descriptions[key][0] != place:
-            self._descriptions[key] = place, describe(tensor)
-        return ["dtensor", ["tensor", index], self._descriptions[key][1]]

@@ -21,12 +21,12 @@ import torch.distributed as dist
 from closeranks._compat.default_group import default_group
 from closeranks._compat.dtensors import local_of
 from closeranks.control import environment
-from closeranks.state import snapshots_memory
+from closeranks.state import host_memory
 from closeranks.state.checkpoints import DamagedError
 from closeranks.state.entries import OptimizerEntry
+from closeranks.state.host_memory import in_units
 from closeranks.state.protected import ProtectedState, Small
 from closeranks.state.snapshots import GENERATIONS, Snapshots
-from closeranks.state.snapshots_memory import in_units
 from closeranks.training.habits import LASTING
 from closeranks.training.saving import Saver
 from closeranks.training.seat import Seat
@@ -156,7 +156,7 @@ class Keeper:
         _, tensors = self._state.bulk()
         size = sum(t.nbytes for t in tensors) + sum(map(_state_to_come, self._state.optimizers))
         host = zlib.crc32(os.environ[environment.HOST].encode())
-        own = torch.tensor([host, size, snapshots_memory.available_memory()], device="cpu")
+        own = torch.tensor([host, size, host_memory.available_memory()], device="cpu")
         everyone = [torch.empty_like(own) for _ in range(self._seat.world_size)]
         dist.all_gather(everyone, own, group=default_group())
         here = [row for row in torch.stack(everyone).tolist() if row[0] == host]

@@ -6,13 +6,13 @@ import threading
 import saboteur
 
 from closeranks._compat import dcp
-from closeranks.state import checkpoints, snapshots_memory
+from closeranks.state import checkpoints, host_memory, snapshots_memory
 from closeranks.training import keeping
 
 keeping.BACKGROUND_BYTES = 0
 _copy = snapshots_memory.copy
 if "TEST_MEMORY" in os.environ:
-    snapshots_memory.available_memory = lambda: int(os.environ["TEST_MEMORY"])
+    host_memory.available_memory = lambda: int(os.environ["TEST_MEMORY"])
 
 
 def _copy_in_halves(targets, sources, **options):
