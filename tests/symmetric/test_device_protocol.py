@@ -83,9 +83,9 @@ def _serve():
 
 def _on_pretended_device(device, scenario, *arguments):
     threading.Thread(target=_serve, daemon=True).start()
-    only = SimpleNamespace(wait_event=_nothing, synchronize=_synchronize, cuda_stream=0, device=None)
+    only = SimpleNamespace(wait_event=_nothing, synchronize=_synchronize, cuda_stream=0, device_index=None)
     api = SimpleNamespace(Event=_Event, current_stream=lambda _: only)
-    api.set_stream = api.set_device = api.set_device_index = _nothing
+    api.set_stream = api.set_device = api.set_device_index = api.current_device_index = _nothing
     pretended = SimpleNamespace(Event=_Event, Stream=lambda *_, **__: only, accelerator=api, cuda=api)
     streams.torch = device_module.torch = stream.torch = pretended
     device_module.DeviceLibrary = lambda *_, **__: SimpleNamespace(

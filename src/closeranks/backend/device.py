@@ -57,9 +57,13 @@ class DeviceCommunicator(Communicator):
             if library.is_capturing():
                 self._capture(library, operation, work)
             else:
-                self._queue.run(operation, work, partial(library.launch, operation))
+                self._queue.run(operation, work, partial(self._launch, library, operation))
         except dist.DistError as error:
             work.report(error)
+
+    def _launch(self, library: DeviceLibrary, operation: Operation) -> None:
+        """Queue the operation on the current stream."""
+        library.launch(operation)
 
     def _check_devices(self, operation: Operation) -> None:
         for tensor in (*operation.inputs, *operation.outputs):

@@ -4,7 +4,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any
 
@@ -22,7 +22,7 @@ _POLL_SECONDS = 0.002
 @contextmanager
 def on_stream(stream: torch.Stream) -> Iterator[None]:
     """Unlike `with stream:`, this may be used on one stream from several threads."""
-    previous = torch.accelerator.current_stream(stream.device)
+    previous = torch.accelerator.current_stream(stream.device_index)
     torch.accelerator.set_stream(stream)
     try:
         yield
@@ -31,19 +31,21 @@ def on_stream(stream: torch.Stream) -> Iterator[None]:
 
 
 class _Launch:
-    def __init__(self, work: Work, operation: Operation, stream: torch.Stream, seconds: float) -> None:
-        device = stream.device
+    def __init__(
+        self, work: Work, operation: Operation, device: torch.device, stream: torch.Stream, seconds: float
+    ) -> None:
         self.deadline = time.monotonic() + seconds
         self.work: Work | None = work
         self.check: Callable[[], None] | None = None
         self.start = torch.Event(device, enable_timing=True)
         self.end = torch.Event(device, enable_timing=True)
-        self._device, self._stream = device, stream
+        self._device, self.stream = device, stream
         # The allocator must not reuse these before the caller's stream has waited, or the device is done.
         self._held: Sequence[Tensor] = (*operation.inputs, *operation.outputs)
 
     def precede_current_stream(self) -> None:
-        torch.accelerator.current_stream(self._device).wait_event(self.end)
+        if (current := torch.accelerator.current_stream(self._device.index)) != self.stream:
+            current.wait_event(self.end)
         self._held = ()
 
     def poll(self) -> None:
@@ -63,7 +65,7 @@ class _Launch:
 
     def future(self, result: list[Tensor]) -> Future[Any]:
         future: Future[Any] = Future(devices=[self._device])
-        with on_stream(self._stream):
+        with on_stream(self.stream):
             future.set_result(result)
         return future
 
@@ -77,7 +79,8 @@ class StreamQueue:
         self._timeout = float("inf") if timeout is None else timeout.total_seconds()
         self._lock = threading.Lock()
         self._pending: deque[_Launch] = deque()
-        self._latest: torch.Event | None = None
+        self._is_followed = False
+        self._latest: tuple[torch.Stream, torch.Event] | None = None
 
     def run(
         self,
@@ -91,35 +94,40 @@ class StreamQueue:
         `check` is called at each poll, and may fail the work.
         """
         seconds = operation.timeout.total_seconds() if operation.timeout else self._timeout
-        stream = torch.accelerator.current_stream(self._device)
-        entry = _Launch(work, operation, self.stream if operation.asynchronous else stream, seconds)
+        current = torch.accelerator.current_stream(self._device.index)
+        stream = self.stream if operation.asynchronous else current
+        entry = _Launch(work, operation, self._device, stream, seconds)
+        entry.check = check
         # Timed from when the caller's stream gets here, so that the times of two ranks differ by how much
         # later one arrived, however long the queue is.
-        entry.start.record(stream)
+        entry.start.record(current)
         if operation.asynchronous:
-            self.stream.wait_event(entry.start)
-            stream = self.stream
-        if self._latest is not None:
-            stream.wait_event(self._latest)
-        entry.check = check
-        with on_stream(stream):
+            stream.wait_event(entry.start)
+        if self._latest is not None and self._latest[0] != stream:
+            stream.wait_event(self._latest[1])
+        # Making a stream current also makes its device current.
+        is_current = stream is current and torch.accelerator.current_device_index() == self._device.index
+        with nullcontext() if is_current else on_stream(stream):
             launch()
             entry.end.record(stream)
-        self._latest = entry.end
+        self._latest = stream, entry.end
         work.launch = entry
         with self._lock:
             self._pending.append(entry)
-            if len(self._pending) > 1:
-                return
-        in_background(self._follow)
+            was_followed, self._is_followed = self._is_followed, True
+        if not was_followed:
+            in_background(self._follow)
 
     def _follow(self) -> None:
+        """Stays for one more poll when nothing is pending, since waking a thread costs the caller more."""
         torch.accelerator.set_device_index(self._device.index)
         while True:
-            self._await(self._pending[0])
+            while self._pending:
+                self._await(self._pending.popleft())
+            time.sleep(_POLL_SECONDS)
             with self._lock:
-                self._pending.popleft()
                 if not self._pending:
+                    self._is_followed = False
                     return
 
     @staticmethod

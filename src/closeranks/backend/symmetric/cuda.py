@@ -109,7 +109,7 @@ class CudaCommunicator(DeviceCommunicator):
                 if call.is_served:
                     perform = partial(calls.perform, algorithm, operation, call, inputs)
                     lent = operation.inputs[0] if call.in_place else None
-                    self._launch(stream, ticket, operation, work, partial(stream.run, perform, lent))
+                    self._enqueue(stream, ticket, operation, work, partial(stream.run, perform, lent))
                     return
                 if is_barrier and not operation.asynchronous:
                     self._await_agreement(neighbours, ticket, ticket.number)
@@ -120,7 +120,7 @@ class CudaCommunicator(DeviceCommunicator):
                 raise
             if not is_barrier:
                 try:
-                    self._launch(stream, ticket, operation, work, partial(library.launch, operation))
+                    self._enqueue(stream, ticket, operation, work, partial(library.launch, operation))
                 except DistError as error:
                     self._fail(ticket, error)
                 return
@@ -152,7 +152,7 @@ class CudaCommunicator(DeviceCommunicator):
         neighbours.board.wait(ANNOUNCED, number, check)
         neighbours.board.compare(number)
 
-    def _launch(
+    def _enqueue(
         self, stream: Stream, ticket: _Ticket, operation: Operation, work: Work, launch: Callable[[], None]
     ) -> None:
         def run() -> None:

@@ -5,13 +5,11 @@ bits of every sum from then on. So each rank fetches all its terms by an all-to-
 """
 
 from collections.abc import Callable
-from functools import partial
-from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
+from closeranks._compat.device_libraries import DeviceLibrary
 from closeranks.backend.communicator import Blueprint, Communicator
 from closeranks.backend.device import DeviceCommunicator
 from closeranks.backend.gloo import GlooCommunicator
@@ -84,18 +82,10 @@ class _OnDevice(DeviceCommunicator):
         super().__init__(blueprint)
         self._members = blueprint.size
 
-    def issue(self, operation: Operation, work: Work) -> None:
-        library = self._library
-        if library is None or operation.on_cpu or not _is_ordered(operation) or library.is_capturing():
-            super().issue(operation, work)
+    def _launch(self, library: DeviceLibrary, operation: Operation) -> None:
+        if not _is_ordered(operation):
+            library.launch(operation)
             return
-        self._check_devices(operation)
-        try:
-            self._queue.run(operation, work, partial(self._reduce, library, operation))
-        except dist.DistError as error:
-            work.report(error)
-
-    def _reduce(self, library: Any, operation: Operation) -> None:
         exchange, deliver = _rewritten(operation, self._members)
         library.launch(exchange)
         deliver()

@@ -73,12 +73,12 @@ class Pool:
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         nbytes = math.prod(shape) * dtype.itemsize
-        is_host = self.device.type == "cpu"
+        stream = None if self.device.type == "cpu" else torch.cuda.current_stream(self.device.index)
         with self._lock:
-            free = self._free[0 if is_host else torch.cuda.current_stream(self.device).cuda_stream]
+            free = self._free[0 if stream is None else stream.cuda_stream]
             block = self._take(free, nbytes)
         while block.readers:
-            block.readers.pop().wait(torch.cuda.current_stream(self.device))
+            block.readers.pop().wait(stream)
         lease: Any
         if isinstance(block.memory, SharedMemory):
             lease = block.memory.array[:]

@@ -28,6 +28,7 @@ class Stream:
         board, base = neighbours.board, neighbours.board_address
         self._theirs = [base + board.offset_of(member, POSTED) for member in range(len(neighbours.buffers))]
         self._ours = self._theirs.pop(rank)
+        self._stream: torch.cuda.Stream | None = None
         self._handle = 0
         self._end = torch.cuda.Event()
         self._lent: list[Tensor] = []
@@ -37,7 +38,7 @@ class Stream:
         """Queue one operation, whose peers read `lent` in place. The caller orders it after the last one."""
         if self._is_released:
             raise RuntimeError("the group was abandoned")
-        stream = torch.cuda.current_stream(self._device)
+        self._stream = stream = torch.cuda.current_stream(self._device.index)
         self._handle = stream.cuda_stream or _LEGACY_STREAM
         with cuda.on_device(self._device.index):
             try:
@@ -54,7 +55,7 @@ class Stream:
             cuda.wait_value(address, self.round & MASK, self._handle)
         while self._lent:
             event = torch.cuda.Event()
-            event.record(torch.cuda.current_stream(self._device))
+            event.record(self._stream)
             pool.reuse_after(self._lent.pop(), event)
 
     def part(self) -> None:

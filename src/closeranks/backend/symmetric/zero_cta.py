@@ -2,10 +2,8 @@
 
 import logging
 from dataclasses import replace
-from functools import partial
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from closeranks._compat.device_libraries import DeviceLibrary
@@ -16,7 +14,6 @@ from closeranks.backend.device import DeviceCommunicator
 from closeranks.backend.network import current_network
 from closeranks.backend.operations import Kind, Operation
 from closeranks.backend.tensors import bytes_of, fill
-from closeranks.backend.work import Work
 
 log = logging.getLogger("closeranks.symmetric")
 
@@ -64,24 +61,14 @@ class ZeroCtaCommunicator(DeviceCommunicator):
             self._gather(library, window.data, everyone, ours)
             torch.cuda.current_stream().synchronize()
 
-    def issue(self, operation: Operation, work: Work) -> None:
-        library, window = self._library, self._window
-        is_gather = operation.kind is Kind.ALL_GATHER_SINGLE and not operation.on_cpu
-        if not is_gather or library is None or window is None or library.is_capturing():
-            super().issue(operation, work)
+    def _launch(self, library: DeviceLibrary, operation: Operation) -> None:
+        if (window := self._window) is None or operation.kind is not Kind.ALL_GATHER_SINGLE:
+            library.launch(operation)
             return
-        self._check_devices(operation)
-        try:
-            with labelled(operation.kind):
-                self._queue.run(operation, work, partial(self._gather_each, library, window.data, operation))
-        except dist.DistError as error:
-            work.report(error)
-
-    def _gather_each(self, library: DeviceLibrary, window: Tensor, operation: Operation) -> None:
-        for output, source in zip(operation.outputs, operation.inputs, strict=True):
-            with torch.inference_mode():
+        with labelled(operation.kind), torch.inference_mode():
+            for output, source in zip(operation.outputs, operation.inputs, strict=True):
                 data = bytes_of(output)
-                self._gather(library, window, data, bytes_of(source))
+                self._gather(library, window.data, data, bytes_of(source))
                 if data.data_ptr() != output.data_ptr():
                     fill(output, data)
 
