@@ -179,3 +179,10 @@ def test_many_files_are_shared_out_and_counted(tmp_path):
     )
     assert outcome(diagnosis) == ABSENT
     assert calls == [(done, 40) for done in range(1, 41)]
+
+
+def test_zstd_is_named_as_the_cause(tmp_path):
+    for rank in range(2):
+        (tmp_path / f"trace_{rank}.zst").write_bytes(b"\x28\xb5\x2f\xfd\x04\x58")
+    with pytest.raises(InputError, match="compressed with zstd; unpack it first"):
+        diagnose_paths([tmp_path])

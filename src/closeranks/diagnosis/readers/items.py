@@ -19,6 +19,7 @@ from closeranks.diagnosis.readers.torch_dump import is_dump, read_dump
 from closeranks.diagnosis.readers.unpack import READ_ERRORS, Leaf, PastLimitError, leaves
 from closeranks.recorder.files import FILE_MAGIC
 
+_ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 _OUR_JSON = re.compile(rb'"format"\s*:')
 
 
@@ -102,16 +103,19 @@ def _read(leaf: Leaf, name: str, logs: bool) -> AnyItem:
     base = PurePosixPath(name).name
     if not leaf.head.strip(b"\0 \r\n"):
         return Other(name, "it is empty")
+    if leaf.head.startswith(_ZSTD_MAGIC):
+        return Other(name, "it is compressed with zstd; unpack it first")
     if leaf.head.startswith(FILE_MAGIC):
         return _read_ring(name, leaf.read())
-    if base.startswith("events.jsonl") and _OUR_JSON.search(as_utf8(leaf.head)):
-        return EventsItem(name, *read_events(as_utf8(leaf.read())))
-    if base.startswith("run.json") and _OUR_JSON.search(as_utf8(leaf.head)):
-        return RunItem(name, read_world_size(as_utf8(leaf.read())))
-    if base.startswith("pace.json") and _OUR_JSON.search(as_utf8(leaf.head)):
-        return PaceItem(name, read_pace(as_utf8(leaf.read())))
-    if base.startswith(("status.json", "http.json")) and _OUR_JSON.search(as_utf8(leaf.head)):
-        return Other(name, "it says nothing of a cause")
+    if ".json" in base and _OUR_JSON.search(as_utf8(leaf.head)):
+        if base.startswith("events.jsonl"):
+            return EventsItem(name, *read_events(as_utf8(leaf.read())))
+        if base.startswith("run.json"):
+            return RunItem(name, read_world_size(as_utf8(leaf.read())))
+        if base.startswith("pace.json"):
+            return PaceItem(name, read_pace(as_utf8(leaf.read())))
+        if base.startswith(("status.json", "http.json")):
+            return Other(name, "it says nothing of a cause")
     if looks_like_dump(leaf.head):
         data = decode(leaf.read())
         if is_dump(data):

@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 from closeranks.diagnosis.model import Trace
 from closeranks.recorder.records import MAX_RANKS, Span
 
-_SUFFIXES = re.compile(r"(\.(pkl|pickle|json|gz|bz2|xz|zip|tar|tgz|txt|dump|bin))+(?=/|$)", re.IGNORECASE)
+_SUFFIXES = re.compile(r"(\.(pkl|pickle|json|gz|bz2|xz|zst|zip|tar|tgz|txt|dump|bin))+(?=/|$)", re.IGNORECASE)
 _NUMBER = re.compile(r"\d+", re.ASCII)
 _AFTER_RANK = re.compile(r"(?<!local)(?<!local_)(?<!node)(?<!node_)rank[\W_]?(\d+)", re.IGNORECASE | re.ASCII)
 _PLACES_TRIED = 8
