@@ -60,6 +60,12 @@ def _fork_for_agent(channel: Channel[Request]) -> bool:
     return False
 
 
+def _thaw_for_triton() -> None:
+    """It reports what is never collected as a leak. Collecting all of torch adds a second to an exit."""
+    if "triton" in sys.modules:
+        gc.unfreeze()
+
+
 def main() -> None:
     channel: Channel[Request] = Channel(socket.socket(fileno=os.dup(0)), Request)
     gc.disable()  # Importing makes next to no garbage, and looking for it takes a fifth of the time.
@@ -67,7 +73,7 @@ def main() -> None:
         import_module(name)
     gc.freeze()  # Else each child's first collection would copy nearly every page.
     gc.enable()
-    atexit.register(gc.unfreeze)  # Triton reports what is never collected as a leak.
+    atexit.register(_thaw_for_triton)
     try:
         request, streams = _serve(channel)
     except EOFError:
