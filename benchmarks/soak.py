@@ -4,7 +4,7 @@
     python benchmarks/soak.py --folder DIR --slice 60           the next slice of it; repeat until it exits 0
     python benchmarks/soak.py --gpu                             ranks share one GPU, over NCCL
 
-It exits with 1 after a failure, whose files it keeps, and with 3 while slices remain. The rows across hosts
+It exits with 1 after a leak or a failure, and with 3 while slices remain. The rows across hosts
 need root, iproute2, nftables and etcd. tests/soak/driver.py says what is done and checked.
 """
 
@@ -49,6 +49,10 @@ def faults_in(runs: list[dict]) -> Counter:
     return sum((Counter(run.get("faults", {})) for run in runs), Counter())
 
 
+def result_of(run: dict) -> str:
+    return run.get("failure") or "identical" + f", but a LEAK: {', '.join(run['leaks'])}" * bool(run["leaks"])
+
+
 def run_once(args: argparse.Namespace, setting: Setting, faults: int) -> None:
     seed = args.seed + len(read_runs(args.folder, setting))
     folder = args.folder / f"{setting.name}.{seed}"
@@ -82,7 +86,7 @@ def print_table(runs: dict[Setting, list[dict]]) -> None:
     for setting, some in runs.items():
         faults, growths = faults_in(some), [item for run in some for item in run.get("growth", {}).items()]
         most = [max((n for key, n in growths if key.endswith(what)), default=0) for what in ALLOWED_GROWTH]
-        result = "; ".join(run["failure"] for run in some if "failure" in run) or "identical" * bool(some)
+        result = "; ".join(dict.fromkeys(map(result_of, some)))
         hosts = sum(count for kind, count in faults.items() if kind.startswith("host"))
         steps = sum(run.get("steps", 0) for run in some)
         cells = setting.name, len(some), faults.total(), hosts, steps, result, ", ".join(map(str, most))
@@ -121,7 +125,8 @@ def main() -> int:
         list(pool.map(lambda item: run_once(args, *item), missing()[: args.parallel if args.slice else None]))
     runs = {setting: read_runs(args.folder, setting) for setting in wanted}
     print_table(runs)
-    return 1 if any("failure" in run for some in runs.values() for run in some) else 3 * bool(missing())
+    has_failed = any(result_of(run) != "identical" for some in runs.values() for run in some)
+    return 1 if has_failed else 3 * bool(missing())
 
 
 if __name__ == "__main__":

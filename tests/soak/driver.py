@@ -127,7 +127,10 @@ def check_bits(rough, calm):
 
 
 def soak(folder, setting, *, faults, seed, seconds=float("inf"), patience=60):
-    """Strike until there were `faults`, or for `seconds`. Returns the figures, or raises `SoakError`."""
+    """Strike until there were `faults`, or for `seconds`. Returns the figures, with any leaks.
+
+    Raises `SoakError` for different bits, a hang, an early end, or a loss that it did not cause.
+    """
     with LiveJob(folder / "rough", setting, spares=3 if setting.gpu else 1, patience=patience) as job:
         job.next_step("the first step", _START_SECONDS)
         job.next_step("the second step")
@@ -143,21 +146,19 @@ def soak(folder, setting, *, faults, seed, seconds=float("inf"), patience=60):
                 raise SoakError(f"rank {striker.witness} lost its seat, though it was never struck")
             return {(who, what): n for who, pid in pids.items() for what, n in _usage(pid).items()}
 
-        def has_shrunk():
-            late.update(usage())
-            return all(late[key] - early[key] <= ALLOWED_GROWTH[key[1]] for key in early)
+        def measure():
+            growth.update({key: now - early[key] for key, now in usage().items()})
+            return [f"{who} +{n} {what}" for (who, what), n in growth.items() if n > ALLOWED_GROWTH[what]]
 
         strike_until(0.2)
         time.sleep(_SETTLE_SECONDS)
-        early, late = usage(), {}
+        early, growth = usage(), {}
         strike_until(1)
         spent = time.monotonic() - began
         time.sleep(_SETTLE_SECONDS)
-        deadline = time.monotonic() + 10
-        job.until(lambda: has_shrunk() or time.monotonic() > deadline, "the last sample")
-        if not has_shrunk():
-            grown = (f"{' '.join(key)} from {n} to {late[key]}" for key, n in early.items() if late[key] > n)
-            raise SoakError(f"a leak in {striker.faults.total()} faults\n{', '.join(grown)}")
+        deadline = time.monotonic() + 5
+        while (leaks := measure()) and time.monotonic() < deadline:
+            time.sleep(0.1)
         job.stop()
     _check_bystanders(job, striker.victims)
     steps = 1 + max(line.step for line in job.lines)
@@ -171,5 +172,6 @@ def soak(folder, setting, *, faults, seed, seconds=float("inf"), patience=60):
         "sources": dict(Counter(recovery["source"] for recovery in job.named("recovered"))),
         "steps": steps,
         "seconds": spent,
-        "growth": {f"{who} {what}": late[who, what] - early[who, what] for who, what in early},
+        "growth": {" ".join(key): n for key, n in growth.items()},
+        "leaks": leaks,
     }

@@ -11,6 +11,7 @@ from tests.soak.live import Line, Setting, SoakError
 def test_a_dozen_faults_leave_the_same_bits_and_no_leak(tmp_path):
     run = soak(tmp_path, Setting("ddp"), faults=12, seed=0)
     assert sum(run["faults"].values()) >= 12 and run["recoveries"] >= 6
+    assert run["leaks"] == []
 
 
 def test_one_wrong_attempt_fails_the_soak_even_if_it_was_repeated():
