@@ -27,6 +27,19 @@ client.wait_for(lambda: client.latest(Seat))
 while not (folder / "go").exists():
     time.sleep(0.01)
 """
+STUCK_NEWCOMER = """import signal
+from closeranks.control.client import connect
+from closeranks.membership import messages as m
+(client := connect()).send(m.Enlist(0))
+seat = client.wait_for(lambda: client.latest(m.Seat))
+while seat.replacement:
+    signal.pause()
+client.send(m.Running(0))
+if seat.rank == 1:
+    raise SystemExit(3)
+client.on(m.Fence, lambda fence: client.send(m.Report(fence.term, m.Standing())))
+client.wait_for(lambda: None)
+"""
 
 
 def test_a_message_larger_than_the_socket_arrives_whole_and_so_does_the_next():
@@ -83,3 +96,12 @@ def test_a_job_that_is_suspended_whole_loses_no_worker(tmp_path):
             time.sleep(seconds)
         (tmp_path / "go").touch()
         assert run.wait() == 0, run.output
+
+
+def test_a_newcomer_that_hangs_in_its_set_up_is_replaced_and_a_second_ends_the_job(tmp_path):
+    (script := tmp_path / "train.py").write_text(STUCK_NEWCOMER)
+    with Run(tmp_path, script, ranks=2, spares=0, fork=False, flags=["--hang-timeout=0.1"]) as run:
+        assert run.wait() == 1
+    assert [(f["rank"], f["cause"]) for f in run.events("fault")] == [(1, "exit"), (1, "hang"), (1, "hang")]
+    assert "train.py:7" in run.events("fault")[-1]["detail"]
+    assert "The same failure happened twice in a replacement's set-up" in run.output

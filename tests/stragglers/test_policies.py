@@ -11,6 +11,8 @@ from closeranks.launcher.watch.posts import Activity, Pulse, Sighting
 from closeranks.launcher.watch.settings import Policy, read_flags
 from closeranks.launcher.watch.view import RefusedError, View
 
+NEWCOMER = {"activity": Activity.SET_UP, "unreported": True, "idle": 700}
+
 
 def pulse(rank, **fields):
     return Pulse(**{"rank": rank, "pid": 100 + rank, "activity": Activity.TRAINING} | fields)
@@ -44,6 +46,11 @@ def test_the_limits_follow_the_pace(chosen, usual, fresh, expected):
         ({"waiting": False}, {}, Standstill(70, False)),
         ({"activity": Activity.UNPROTECTED}, {"activity": Activity.UNPROTECTED}, Standstill(70, False)),
         ({"activity": Activity.RECOVERING}, {"activity": Activity.INTERRUPTED}, Standstill(70, True, (1,))),
+        ({"activity": Activity.RECOVERING}, {**NEWCOMER, "idle": 599}, None),
+        ({"activity": Activity.RECOVERING}, NEWCOMER, Standstill(700, True, (1,))),
+        ({"activity": Activity.RECOVERING, "set_up_seconds": 150}, NEWCOMER, None),
+        ({"activity": Activity.RECOVERING}, {"activity": Activity.RECOVERING, "idle": 700}, None),
+        (NEWCOMER, NEWCOMER, None),
     ],
 )
 def test_only_a_job_that_should_move_can_hang(waiter, other, expected):

@@ -3,6 +3,7 @@
 import os
 import secrets
 import signal
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -22,6 +23,7 @@ class Process:
     def __init__(self, number: int, rank: int | None, output: Output, host: str) -> None:
         self.number, self.rank, self.output, self.host = number, rank, output, host
         self.pid = 0
+        self.started_at = time.monotonic()
         self.key = secrets.token_hex(16)
         self.ring = Ring()
         self.stacks_file = os.memfd_create("closeranks-stacks")

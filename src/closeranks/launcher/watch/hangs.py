@@ -9,6 +9,7 @@ from closeranks.launcher.watch.posts import Activity, Pulse
 _REPORT_SECONDS, _REPORT_STEPS = 5.0, 5
 _TIMEOUT_SECONDS, _TIMEOUT_STEPS = 60.0, 20
 _FIRST_STEPS_FACTOR = 10
+_SET_UP_FACTOR = 5
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,7 @@ class Standstill:
     is_overdue: bool
     """It has outlasted the timeout."""
     laggards: tuple[int, ...] = ()
-    """Ranks that hold a recovery up, because they never left their step. Then no diagnosis is needed."""
+    """Ranks that hold a recovery up, because they never report. Then no diagnosis is needed."""
 
 
 def limits(chosen: float | None, step_seconds: float | None, *, fresh: bool) -> tuple[float, float]:
@@ -32,13 +33,18 @@ def limits(chosen: float | None, step_seconds: float | None, *, fresh: bool) -> 
 def standstill(
     pulses: Sequence[Pulse], world_size: int, chosen: float | None, step_seconds: float | None
 ) -> Standstill | None:
-    """None while the job moves, or has a reason not to: a set-up, a recovery, a pause or its loop's end."""
+    """None while the job moves, or has a reason not to: the first set-up, a pause or its loop's end."""
     if not pulses or any(pulse.paused is not None for pulse in pulses):
         return None
     if interrupted := [pulse for pulse in pulses if pulse.activity is Activity.INTERRUPTED]:
         overdue = [p for p in interrupted if p.idle >= limits(chosen, step_seconds, fresh=p.fresh)[1]]
         return Standstill(overdue[0].idle, True, tuple(p.rank for p in overdue)) if overdue else None
     activities = {pulse.activity for pulse in pulses}
+    if Activity.RECOVERING in activities:
+        first_set_up = max(pulse.set_up_seconds for pulse in pulses)
+        timeout = max(limits(chosen, step_seconds, fresh=True)[1], _SET_UP_FACTOR * first_set_up)
+        overdue = [pulse for pulse in pulses if pulse.unreported and pulse.idle >= timeout]
+        return Standstill(overdue[0].idle, True, tuple(p.rank for p in overdue)) if overdue else None
     is_protected = activities == {Activity.TRAINING}
     if len(pulses) < world_size or not (is_protected or activities == {Activity.UNPROTECTED}):
         return None

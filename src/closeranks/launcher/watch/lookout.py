@@ -38,6 +38,7 @@ class _Followed:
         self.activity = Activity.SET_UP
         self.traits = Traits()
         self.idle = 0.0
+        self.reported_in = -1
         self._stopwatch: Stopwatch | None = None
         self._progress: object = None
         self._first_step: int | None = None
@@ -92,6 +93,7 @@ class Lookout:
         self._followed: dict[int, _Followed] = {}
         self._due = 0.0
         self._is_closed = False
+        self._set_up_seconds = 0.0
         self._unread: list[Process] = []
         self._pulses: list[Pulse] = []
         self._report_due = 0.0
@@ -107,10 +109,12 @@ class Lookout:
         followed = self._follow(process)
         match message:
             case Running(term):
+                if followed.activity is Activity.SET_UP:  # A newcomer has reported first, so it is none.
+                    self._set_up_seconds = max(self._set_up_seconds, time.monotonic() - process.started_at)
                 is_current = term == self._agent.host.term
                 followed.activity = Activity.TRAINING if is_current else Activity.INTERRUPTED
-            case Report():
-                followed.activity = Activity.RECOVERING
+            case Report(term):
+                followed.activity, followed.reported_in = Activity.RECOVERING, term
             case Closed():
                 followed.activity = Activity.CLOSED
                 if not self._is_closed:  # A last look, since the workers may exit before the next.
@@ -141,8 +145,7 @@ class Lookout:
         while self._unread:
             process = self._unread.pop()
             if (worker := agent.host.roster.find(process.number)) is not None:
-                pulse = self._follow(process).pulse(now, worker.device, enlisted=agent.host.enlisted)
-                self._pulses.append(pulse)
+                self._pulses.append(self._pulse(self._follow(process), worker, now))
             if self._unread and time.monotonic() > deadline:
                 return True
         pulses, self._pulses = self._pulses, []
@@ -154,6 +157,16 @@ class Lookout:
             self._held, self._report_due = {}, now + posts.report_seconds(agent.config.nodes) - _LOOK_SECONDS
             self._report(self._sighting(pulses))
         return False
+
+    def _pulse(self, followed: _Followed, worker: Worker, now: float) -> Pulse:
+        agent = self._agent
+        if not agent.workers.mirrors_are_in.is_set():  # It is the agent that they wait for.
+            followed.idle = 0.0
+        pulse = followed.pulse(now, worker.device, enlisted=agent.host.enlisted)
+        is_before_loop = followed.activity in (Activity.SET_UP, Activity.RECOVERING)
+        pulse.unreported = is_before_loop and followed.reported_in < agent.host.term
+        pulse.set_up_seconds = self._set_up_seconds
+        return pulse
 
     def _sighting(self, pulses: list[Pulse]) -> posts.Sighting:
         host = self._agent.host
