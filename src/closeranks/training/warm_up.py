@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from closeranks._compat import inductor
 from closeranks._compat.device_libraries import DeviceLibrary
 from closeranks._compat.dtensors import sharded_alone
 from closeranks.state.generators import Generators
@@ -20,6 +21,8 @@ def warm_up(device_type: str, index: int | None) -> None:
     """Import what torch imports on first use, and load the device's libraries if the device is known."""
     for name in _LAZY_IMPORTS:
         import_module(name)
+    if device_type != "cpu":  # On the CPU it would take its seconds from the ranks.
+        inductor.preload()
     device = torch.device("cpu") if index is None else torch.device(device_type, index)
     if index is not None:
         torch.accelerator.set_device_index(index)
