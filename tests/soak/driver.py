@@ -115,7 +115,7 @@ def _check_bystanders(job, victims):
     """A host may be moved for its faults. No single worker may be lost but those that were struck."""
     for fault in job.named("fault"):
         if "ranks" not in fault and fault["cause"] != "coordinator_lost" and fault["pid"] not in victims:
-            raise SoakError(f"a fault that the soak did not cause: {fault}")
+            raise SoakError(f"a fault that the soak did not cause\n{fault}")
 
 
 def check_bits(rough, calm):

@@ -6,6 +6,7 @@ from itertools import cycle
 from closeranks.membership.messages import Holding, Plan, Repeats, Source, Standing, Verdict
 
 _REPEATS_KEPT = 64
+_ADVICE = "A job survives this once it has written a checkpoint (checkpoint_dir= in job.steps)"
 _SKIPPED = (
     "What followed the failed collective in its block or pause was skipped. "
     "It had never changed protected state before."
@@ -124,9 +125,7 @@ def fresh_start(standings: Mapping[int, Standing]) -> str | None:
     lost = f"The state of {listed('rank', bare)} was lost together with its mirror"
     checkpoint = max((s.checkpoint for s in standings.values() if s.checkpoint is not None), default=None)
     if checkpoint is None:
-        raise StateLostError(
-            f"{lost}, and there is no checkpoint. Pass checkpoint_dir= to job.steps to survive this."
-        )
+        raise StateLostError(f"{lost}, and there is no checkpoint. {_ADVICE}.")
     return f"{lost}, so all workers start again from the checkpoint of step {checkpoint}."
 
 
@@ -135,7 +134,7 @@ def _what_was_lost(standings: Mapping[int, Standing], reason: str) -> str:
     whose = f"The state of {listed('rank', lost)}" if lost else "The state"
     return (
         f"{whose} is lost: {reason}, no snapshot is whole on every rank, and there is no checkpoint. "
-        "Pass checkpoint_dir= or snapshot_every= to job.steps to survive this."
+        f"{_ADVICE}, or with snapshots (snapshot_every=)."
     )
 
 
