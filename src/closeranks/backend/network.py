@@ -49,6 +49,8 @@ class Network:
         self.lenient = False
         self.verified = False
         """What new work is; see `Work`."""
+        self.is_uncommitted = False
+        """Whether a step has begun and has not committed."""
         self.set_up: SetUp | None = None
         self.watcher: Callable[[], None] | None = None
         """Called before each operation."""

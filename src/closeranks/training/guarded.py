@@ -104,6 +104,7 @@ class GuardedLoop(Loop):
 
     def _let_go(self) -> None:
         self._network.lenient, self._network.watcher = False, None
+        self._network.is_uncommitted = False
         self._keeper.abandon()
         self._gradients.forget()
 
@@ -204,6 +205,7 @@ class GuardedLoop(Loop):
         step = super().begin(attempt)
         self._is_drawing, self._failures_at_begin = False, self._network.failures
         self._network.lenient, self._network.verified = True, False
+        self._network.is_uncommitted = True
         return step
 
     def before_update(self, step: Step, entry: OptimizerEntry) -> None:
@@ -237,7 +239,7 @@ class GuardedLoop(Loop):
             if self._seat.ask(Verdict, lambda: progress.standing(voting=True)).reached <= step.index:
                 raise
         self._chaos.reach(chaos.Moment.AFTER_VOTE)
-        step.committed = True
+        step.committed, network.is_uncommitted = True, False
         progress.reached, progress.holding = step.index + 1, Holding.NOTHING
         self._voted, self._modes_at_commit, self._failures_at_commit = (
             own,
