@@ -1,5 +1,6 @@
 """One group's communicator, through all its terms."""
 
+import sys
 import threading
 from contextlib import suppress
 from dataclasses import replace
@@ -16,9 +17,13 @@ from closeranks.backend.errors import FaultError
 from closeranks.backend.operations import Kind, Operation
 from closeranks.backend.threads import in_background
 from closeranks.backend.work import Work
+from closeranks.recorder.sites import users_frame
 
 if TYPE_CHECKING:
     from closeranks.backend.network import Network
+
+_LONGEST_WAIT = timedelta(days=24)
+"""A store counts milliseconds in 32 bits."""
 
 
 class _Build:
@@ -32,13 +37,13 @@ class _Build:
         self._lock = threading.Lock()
         self._abandoned = False
 
-    def meet_and_make(self) -> None:
+    def meet_and_make(self, patience: timedelta) -> None:
         """Wait until all members are here. That wait can be called off, which the constructor's cannot."""
         blueprint = self.blueprint
         store = clone_of(blueprint.store)  # A client that waits is blocked for all its threads.
         if store.add("arrived", 1) == blueprint.size:
             store.compare_set("met", "", "all")
-        store.wait(["met"], blueprint.timeout)
+        store.wait(["met"], patience)
         if store.get("met") != b"all":
             raise FaultError("a member left before the group was made")
         self.make(replace(blueprint, store=store))
@@ -74,6 +79,10 @@ class Link:
     def __init__(self, network: "Network", key: str, description: str, blueprint: Blueprint) -> None:
         self.network, self.key, self.description, self.blueprint = network, key, description, blueprint
         self.made_in_set_up = network.set_up is not None
+        frame = users_frame(sys._getframe())
+        self._origin = description, frame and (frame.f_code.co_filename, frame.f_lineno)
+        self.is_left_over = False
+        """It was made inside the loop in an earlier term, and has not been used in this one."""
         self.timeout: timedelta | None = None
         """Set by the user after the group was made."""
         self._build: _Build | None = None
@@ -96,11 +105,19 @@ class Link:
 
     def _make(self, build: _Build, term: int) -> None:
         try:
-            build.meet_and_make()
+            # A newcomer makes a group of the loop when it comes to it, or never. Only a use has a timeout.
+            build.meet_and_make(build.blueprint.timeout if self.made_in_set_up else _LONGEST_WAIT)
         except Exception as error:
             if not build.done.is_set():
                 self.network.break_down(f"group {self.description} could not be made: {error}", term)
             build.done.set()
+
+    def renews(self, other: "Link") -> bool:
+        return other.is_left_over and other._origin == self._origin
+
+    def take_over(self, former: "Link") -> None:
+        """Take the communicator of a link that has not used it."""
+        self._build = former._build
 
     def adopt(self, blueprint: Blueprint, communicator: Communicator | None) -> None:
         """Take a communicator that was made elsewhere, or go without. The old one has been abandoned."""
@@ -162,12 +179,16 @@ class Link:
         if build is None:
             return None
         if build.communicator is None:
-            build.done.wait()
+            term = self.network.term
+            if not build.done.wait(build.blueprint.timeout.total_seconds()):
+                reason = f"group {self.description} was used, but not all its members made it in time"
+                self.network.break_down(reason, term)
         return build.communicator
 
     def _record(self, communicator: Communicator, operation: Operation) -> list[int]:
         recorder, ranks = self.network.recorder, self.blueprint.ranks
         if self._handle < 0:
+            self.is_left_over = False
             self._handle = recorder.declare_group(
                 self.key,
                 self.description,

@@ -68,17 +68,24 @@ class Network:
 
     def add(self, description: str, blueprint: Blueprint, *, connect: bool = True) -> Link:
         """Make a group's link. Its key does not depend on torch's count of groups, which a newcomer lacks."""
+        link = Link(self, "", description, blueprint)
         members = zlib.crc32(repr(blueprint.ranks).encode())
         keys = (f"{members:08x}.{number}" for number in count())
-        link = Link(self, next(key for key in keys if key not in self.links), description, blueprint)
         with self._lock:
-            self.links[link.key] = link
+            # A line that makes a group again, as for each evaluation, makes a newcomer's first. So the new
+            # group takes the place of one that the same line has left over, which moves to a free key.
+            link.key = next(key for key in keys if key not in self.links or link.renews(self.links[key]))
+            former, self.links[link.key] = self.links.get(link.key), link
+            if former is not None:
+                link.take_over(former)
+                former.key = next(key for key in keys if key not in self.links)
+                self.links[former.key] = former
         if not self.recoverable:
             if connect:
                 link.connect(blueprint.store, wait=True)
         elif self.store is not None:
             # A group made inside the loop is made again by a newcomer, at a moment that nobody can know.
-            link.connect(self.store, wait=link.made_in_set_up)
+            (former or link).connect(self.store, wait=link.made_in_set_up)
             if link.made_in_set_up:
                 self.check()
         return link
@@ -114,6 +121,7 @@ class Network:
             self._builds.clear()
         self.recorder.enter_term(term)
         for link in list(self.links.values()):
+            link.is_left_over = not link.made_in_set_up
             link.connect(store, wait=link.made_in_set_up)
         self.check()
 

@@ -1,0 +1,34 @@
+"""Groups that are made inside the loop."""
+
+import time
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from closeranks.backend.communicator import Blueprint
+from closeranks.backend.network import Network
+from closeranks.backend.operations import Kind, Operation
+from closeranks.backend.options import BackendOptions
+from closeranks.recorder import Recorder
+from tests.recovery.harness import kill, launch
+
+
+def test_a_line_that_makes_a_group_again_and_again_recovers(tmp_path):
+    faults = [kill(1, "backward", 4), kill(0, "backward", 7)]
+    rough = launch(tmp_path / "rough", "fresh_groups.py", ranks=2, faults=faults)
+    assert rough.results() == launch(tmp_path / "calm", "fresh_groups.py", ranks=2, spares=0).results()
+    assert rough.lost_ranks() == [1, 0]
+
+
+def test_a_group_that_a_member_never_makes_ends_the_term_only_if_it_is_used():
+    troubles, store, device = [], dist.HashStore(), torch.device("cpu")
+    network = Network(device, Recorder(), lambda _, reason: troubles.append(reason))
+    network.begin_term(0, store)
+    timeout = timedelta(milliseconds=20)
+    fields = {"ranks": (0, 1), "rank": 0, "name": "1", "options": BackendOptions(), "recoverable": True}
+    link = network.add("evaluation", Blueprint(store=store, device=device, timeout=timeout, **fields))
+    time.sleep(5 * timeout.total_seconds())
+    assert not troubles
+    assert link.issue(Operation(Kind.BARRIER)).error is not None
+    assert troubles == ["group evaluation was used, but not all its members made it in time"]
