@@ -8,7 +8,6 @@ import queue
 import signal
 import threading
 import time
-from contextlib import nullcontext
 from functools import partial
 from types import SimpleNamespace
 
@@ -92,7 +91,6 @@ def _on_pretended_device(device, scenario, *arguments):
         name="none", version="", stream_priority=0, is_capturing=_nothing, abort=_nothing, shutdown=_nothing
     )
     stream.cuda = SimpleNamespace(
-        on_device=nullcontext,
         write_value=_queued(_write_value),
         wait_value=_queued(_wait_value),
         copy_async=_queued(lambda target, source, nbytes, _: ctypes.memmove(target, source, nbytes)),

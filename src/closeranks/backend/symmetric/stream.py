@@ -35,18 +35,20 @@ class Stream:
         self._is_released = False
 
     def run(self, perform: Callable[[], None], lent: Tensor | None) -> None:
-        """Queue one operation, whose peers read `lent` in place. The caller orders it after the last one."""
+        """Queue one operation, whose peers read `lent` in place.
+
+        The caller orders it after the last one, and has made the device's context current by using it.
+        """
         if self._is_released:
             raise RuntimeError("the group was abandoned")
         self._stream = stream = torch.cuda.current_stream(self._device.index)
         self._handle = stream.cuda_stream or _LEGACY_STREAM
-        with cuda.on_device(self._device.index):
-            try:
-                perform()
-            finally:
-                if lent is not None:
-                    self._lent.append(lent)
-                self._end.record(stream)
+        try:
+            perform()
+        finally:
+            if lent is not None:
+                self._lent.append(lent)
+            self._end.record(stream)
 
     def meet(self) -> None:
         self.round += 1
