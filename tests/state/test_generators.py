@@ -1,6 +1,7 @@
 """Restored generators repeat themselves, whatever was drawn in between."""
 
 import random
+import struct
 
 import numpy as np
 import torch
@@ -28,3 +29,13 @@ def test_in_any_order_of_draws_captures_and_restores():
         generators.restore(CPU)
         assert Generators.capture(CPU) == generators
         assert [draw() for draw in draws] == expected
+
+
+def test_the_stored_form_is_that_of_the_generators_own_functions():
+    random.gauss(), np.random.rand()
+    generators = Generators.capture(CPU)
+    _, words, gauss = random.getstate()
+    assert (generators.python, generators.python_gauss) == (struct.pack("625I", *words), gauss)
+    _, key, *rest = np.random.get_state()
+    assert generators.numpy == (key.tobytes(), *rest)
+    assert generators.cpu == torch.get_rng_state().numpy().tobytes()

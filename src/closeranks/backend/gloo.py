@@ -42,7 +42,7 @@ class GlooCommunicator(Communicator):
             return
         timeout = operation.timeout or self._timeout
         try:
-            call = calls.start(operation, timeout)
+            call = calls.start(operation, timeout, is_lenient=work.is_lenient)
         except RuntimeError as error:
             if not operation.is_p2p:  # Only sends and receives touch a socket before they return.
                 raise

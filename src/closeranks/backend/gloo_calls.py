@@ -1,7 +1,8 @@
 """Each kind of operation as a call to Gloo on private buffers.
 
 Gloo cannot cancel an operation. One that is abandoned goes on reading and writing its tensors, so it never
-gets the caller's: inputs are copied in here, and outputs are copied out by `Call.deliver`.
+gets the caller's: inputs are copied in here, and outputs are copied out by `Call.deliver`. `_pair_sum` has
+the one exception.
 
 What is only moved travels as bytes, which gives Gloo every dtype. Reduce-scatter is an all-to-all and a
 local reduction in rank order, which is several times faster than Gloo's own.
@@ -9,6 +10,7 @@ local reduction in rank order, which is several times faster than Gloo's own.
 
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -25,6 +27,11 @@ _REDUCIBLE = frozenset(
     getattr(torch, name)
     for name in ("float64", "float32", "float16", "bfloat16", "int64", "int32", "int8", "uint8", "bool")
 )
+_SUMMED_BY_A_PAIR = frozenset({torch.float64, torch.float32, torch.float16, torch.bfloat16})
+_PAIR_BYTES = 4 << 20
+"""Above this the ring's overlap of summing and sending is worth more than the rounds that it takes."""
+_LENT_BYTES = 64 << 10
+"""Less costs nothing to copy, and may be a figure that the script acts on."""
 
 
 class Call(NamedTuple):
@@ -50,9 +57,31 @@ class GlooCalls:
     def __init__(self, gloo: Any, rank: int, size: int) -> None:
         self._gloo, self._rank, self._size = gloo, rank, size
 
-    def start(self, op: Operation, timeout: timedelta) -> Call:
+    def start(self, op: Operation, timeout: timedelta, *, is_lenient: bool = False) -> Call:
+        if self._is_pair_sum(op):
+            return self._pair_sum(op.inputs[0], timeout, is_lenient=is_lenient)
         call: Call = getattr(self, f"_{op.kind}")(op, timeout)
         return call
+
+    def _is_pair_sum(self, op: Operation) -> bool:
+        if self._size != 2 or op.kind is not Kind.ALL_REDUCE or op.reduction_name != "sum":
+            return False
+        mine = op.inputs[0]
+        is_plain = mine.layout is torch.strided and mine.dtype in _SUMMED_BY_A_PAIR and mine.is_contiguous()
+        return is_plain and len(op.inputs) == 1 and 0 < mine.nbytes <= _PAIR_BYTES
+
+    def _pair_sum(self, tensor: Tensor, timeout: timedelta, *, is_lenient: bool) -> Call:
+        """Two ranks swap their tensors in one round, where Gloo's ring takes several for the same bytes.
+
+        Before the commit the caller's own tensor may be sent: whatever an abandoned call goes on sending
+        reaches a step that will never commit.
+        """
+        mine = tensor if tensor.dim() == 1 else tensor.detach().view(-1)
+        sent = mine if is_lenient and mine.nbytes >= _LENT_BYTES else mine.detach().clone()
+        theirs = torch.empty_like(mine)
+        terms, counts = ((theirs, mine), [len(mine), 0]) if self._rank else ((mine, theirs), [0, len(mine)])
+        handle = self._gloo.alltoall_base(theirs, sent, counts, counts, options_for(Kind.ALL_TO_ALL, timeout))
+        return Call([handle], partial(torch.add, *terms, out=mine))
 
     def _each(self, calls: Sequence[Call]) -> Call:
         handles = [handle for call in calls for handle in call.handles]

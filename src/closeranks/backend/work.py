@@ -49,10 +49,10 @@ class Work(dist.Work):
         "_future",
         "_gate",
         "_is_synchronous",
-        "_lenient",
         "_owner",
         "_verified",
         "error",
+        "is_lenient",
         "kind",
         "launch",
         "lock",
@@ -75,7 +75,7 @@ class Work(dist.Work):
         self.witness: Callable[[], None] | None = None
         """Called once, in the waiting thread, before the caller sees the result."""
         self._owner = owner
-        self._lenient = lenient and not operation.is_p2p
+        self.is_lenient = lenient and not operation.is_p2p
         self._verified = verified
         self._is_synchronous = not operation.asynchronous
         self.lock = threading.Lock()
@@ -105,7 +105,7 @@ class Work(dist.Work):
             if self._ended:
                 return
             self.error = error
-            if self._lenient and self.launch is None:
+            if self.is_lenient and self.launch is None:
                 self._blank_outputs()
             self._ended = True
         self._wake(None)
@@ -125,7 +125,7 @@ class Work(dist.Work):
             self._resolve(self._future)
 
     def _resolve(self, future: Future[Any]) -> None:
-        if self.error is None or self._lenient:
+        if self.error is None or self.is_lenient:
             future.set_result(list(self.outputs))
         else:
             future.set_exception(self._exception())
@@ -149,7 +149,7 @@ class Work(dist.Work):
             raise dist.DistBackendError(f"{self.kind} had not completed after {seconds:g} s")
         if self.launch is not None:
             self.launch.precede_current_stream()
-        if self.error is not None and (not self._lenient or in_object_collective()):
+        if self.error is not None and (not self.is_lenient or in_object_collective()):
             raise self._exception()
         if self.witness is not None:
             witness, self.witness = self.witness, None
@@ -171,7 +171,7 @@ class Work(dist.Work):
         if resolve_now:
             self._resolve(future)
         # C++ sees an exception that was set from Python as a value. One raised in a callback is an error.
-        return future if self._lenient else future.then(Future.wait)
+        return future if self.is_lenient else future.then(Future.wait)
 
     def is_completed(self) -> bool:
         if self.launch is not None and not self._ended:

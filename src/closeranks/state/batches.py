@@ -1,6 +1,7 @@
 """Copies and fingerprints of batches."""
 
 import copy
+import ctypes
 import zlib
 from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
@@ -44,6 +45,8 @@ def fingerprint(batch: Any, running: int = 0, depth: int = 0) -> int:
         running = zlib.crc32(f"{batch.shape}{batch.dtype}".encode(), running)
         if batch.layout is not torch.strided or batch.is_nested or is_wrapper(batch):
             return running
+        if batch.numel() < 2 * _SAMPLED and _is_plain_memory(batch):  # The same bytes, in far fewer calls.
+            return zlib.crc32(ctypes.string_at(batch.data_ptr(), batch.nbytes), running)
         sample = batch.reshape(-1)[:: (batch.numel() // _SAMPLED) | 1]
         return zlib.crc32(bytes_of(sample).cpu().numpy().data, running)
     if isinstance(batch, np.ndarray) and not batch.dtype.hasobject:
@@ -53,6 +56,10 @@ def fingerprint(batch: Any, running: int = 0, depth: int = 0) -> int:
     for part in _parts(batch) if depth < _DEPTH else ():
         running = fingerprint(part, running, depth + 1)
     return running
+
+
+def _is_plain_memory(tensor: Tensor) -> bool:
+    return tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
 
 
 def _parts(batch: Any) -> list[Any]:
