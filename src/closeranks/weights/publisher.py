@@ -86,6 +86,7 @@ class Publisher:
         self._layout: SnapshotLayout | None = None
         self._claim: tuple[Record, int] | None = None
         self._newest: int | None = None
+        self._steps = fence.StepWatch()
         self._superseded = self._closed = False
         secret = secrets.token_hex(32) if token is None else token
         self._channel_token = secret if token is None else None
@@ -117,7 +118,8 @@ class Publisher:
 
         On return the caller may change its tensors. CUDA tensors are read after the work on the current
         stream. A number may be published again, and must then mean the same weights; later versions are
-        withdrawn. A lone publisher may leave it out, to count from 0.
+        withdrawn. A lone publisher may leave it out, to count from 0. Nothing is offered from a step that a
+        fault has cut short.
         """
         with self._lock:
             if self._closed:
@@ -128,8 +130,12 @@ class Publisher:
             memory = self._memory_for(number, layout)
             layout.fill(memory, tensors, self._crew)
             self._check_fence()
-            self._shelf.offer(number, memory, layout)
-            self._newest = number
+            # Asked after the copy, which waits for the device and so for whatever a fault left there.
+            if self._steps.is_spoiled():
+                self._shelf.put_back(memory)
+            else:
+                self._shelf.offer(number, memory, layout)
+                self._newest = number
             return number
 
     def close(self) -> None:

@@ -79,6 +79,10 @@ class Shelf:
         self._set_free(fitting if self._rdma else fitting[:2])
         return self._free.pop() if self._free else allocate(nbytes, device, lock_for)
 
+    def put_back(self, memory: FlatMemory) -> None:
+        """Take back what ``make_room`` gave, when it will not be offered."""
+        self._free.append(memory)
+
     def offer(self, number: int, memory: FlatMemory, layout: SnapshotLayout) -> None:
         if layout.digest not in self._manifests:
             self._manifests[layout.digest] = self._endpoint.register(layout.manifest)
