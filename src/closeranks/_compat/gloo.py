@@ -3,6 +3,7 @@
 import os
 import socket
 import struct
+from collections.abc import Iterator
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
@@ -41,28 +42,43 @@ class GlooSockets:
         published = store.multi_get(keys) if size > 1 and store.check(keys) else []
         self._listeners = {_listener(value) for value in published}
 
-    def shut_down(self) -> None:
-        """Fail every pending operation, which neither `abort` nor `shutdown` does."""
-        for entry in Path("/proc/self/fd").iterdir():
-            with suppress(OSError):  # Descriptors come and go meanwhile.
-                if str(entry.readlink()).startswith("socket:"):
-                    self._shut_if_ours(int(entry.name))
+    def find(self) -> set[int]:
+        """Their inodes. Call this before connecting anew: a dead member's port is free for any new socket."""
+        found = set()
+        for connection in _connections():
+            with suppress(OSError):  # It is a listener, or its peer has reset it.
+                family = connection.getsockopt(socket.SOL_SOCKET, socket.SO_DOMAIN)
+                if family in (socket.AF_INET, socket.AF_INET6):
+                    ends = connection.getsockname(), connection.getpeername()
+                    if any(_address(family, end) in self._listeners for end in ends):
+                        found.add(os.fstat(connection.fileno()).st_ino)
+        return found
 
-    def _shut_if_ours(self, fd: int) -> None:
-        duplicate = os.dup(fd)  # So that what is examined is what is shut, even if the number is reused.
+
+def shut_down(inodes: set[int]) -> None:
+    """Fail every operation that is pending on these sockets, which neither `abort` nor `shutdown` does."""
+    for connection in _connections():
+        if os.fstat(connection.fileno()).st_ino in inodes:
+            with suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+
+
+def _connections() -> Iterator[socket.socket]:
+    """A duplicate of each socket, so that what is examined is what is shut, even if its number is reused."""
+    for entry in Path("/proc/self/fd").iterdir():
+        try:
+            if not str(entry.readlink()).startswith("socket:"):
+                continue
+            duplicate = os.dup(int(entry.name))
+        except OSError:  # Descriptors come and go meanwhile.
+            continue
         try:
             # Asking for a non-blocking object leaves the flags, which the original shares, untouched.
-            kind = socket.SOCK_STREAM | socket.SOCK_NONBLOCK
-            connection = socket.socket(socket.AF_INET, kind, 0, duplicate)
+            connection = socket.socket(
+                socket.AF_INET, socket.SOCK_STREAM | socket.SOCK_NONBLOCK, 0, duplicate
+            )
         except OSError:
             os.close(duplicate)
-            raise
+            continue
         with connection:
-            family = connection.getsockopt(socket.SOL_SOCKET, socket.SO_DOMAIN)
-            if family in (socket.AF_INET, socket.AF_INET6):
-                ends = {
-                    _address(family, connection.getsockname()),
-                    _address(family, connection.getpeername()),
-                }
-                if ends & self._listeners:
-                    connection.shutdown(socket.SHUT_RDWR)
+            yield connection

@@ -6,7 +6,7 @@ from collections import deque
 from datetime import timedelta
 from functools import partial
 
-from closeranks._compat.gloo import GlooSockets, new_gloo
+from closeranks._compat.gloo import GlooSockets, new_gloo, shut_down
 from closeranks.backend.communicator import Blueprint, Communicator
 from closeranks.backend.gloo_calls import Call, GlooCalls
 from closeranks.backend.operations import Kind, Operation
@@ -79,11 +79,11 @@ class GlooCommunicator(Communicator):
             work.report(error)
 
     def abandon(self) -> None:
-        in_background(self._reap)
+        in_background(partial(self._reap, self._sockets.find()))
 
-    def _reap(self) -> None:
+    def _reap(self, sockets: set[int]) -> None:
         time.sleep(_DRAIN_SECONDS)
-        self._sockets.shut_down()
+        shut_down(sockets)
         self._calls = None  # Gloo's destructor waits for its threads, which the dead sockets have woken.
 
     def close(self) -> None:
