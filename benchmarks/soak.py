@@ -22,7 +22,7 @@ import pytest
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from tests.soak.driver import ALLOWED_GROWTH, soak
+from tests.soak.driver import soak
 from tests.soak.live import Setting, SoakError
 
 LAYOUTS = ("ddp", "fsdp", "grid")
@@ -66,7 +66,8 @@ def run_once(args: argparse.Namespace, setting: Setting, faults: int) -> None:
             seconds=args.slice or float("inf"),
             patience=args.deadline,
         )
-        shutil.rmtree(folder)
+        if not run["leaks"]:
+            shutil.rmtree(folder)
         print(f"{folder.name}: {sum(run['faults'].values())} faults in {run['seconds']:.0f} s", flush=True)
     except SoakError as error:
         run = {"failure": str(error).splitlines()[0]}
@@ -77,22 +78,19 @@ def run_once(args: argparse.Namespace, setting: Setting, faults: int) -> None:
 
 
 def print_table(runs: dict[Setting, list[dict]]) -> None:
-    print(
-        "| Setting | Runs | Faults | Whole hosts | Steps | Result | Most growth: "
-        + ", ".join(ALLOWED_GROWTH),
-        "|",
-    )
-    print("|---" * 7 + "|")
+    print("| Setting | Runs | Faults | Of whole hosts | Steps | Result |\n" + "|---" * 6 + "|")
     for setting, some in runs.items():
-        faults, growths = faults_in(some), [item for run in some for item in run.get("growth", {}).items()]
-        most = [max((n for key, n in growths if key.endswith(what)), default=0) for what in ALLOWED_GROWTH]
+        faults = faults_in(some)
         result = "; ".join(dict.fromkeys(map(result_of, some)))
         hosts = sum(count for kind, count in faults.items() if kind.startswith("host"))
         steps = sum(run.get("steps", 0) for run in some)
-        cells = setting.name, len(some), faults.total(), hosts, steps, result, ", ".join(map(str, most))
+        cells = setting.name, len(some), faults.total(), hosts, steps, result
         print("|", " | ".join(map(str, cells)), "|")
-    faults = faults_in([run for some in runs.values() for run in some])
+    every = [run for some in runs.values() for run in some]
+    faults, growths = faults_in(every), [run["growth"] for run in every if "growth" in run]
     print(f"\n{faults.total()} faults:", ", ".join(f"{kind} {count}" for kind, count in faults.most_common()))
+    most = (f"{key} {max(growth[key] for growth in growths):+}" for key in (growths or [{}])[0])
+    print("The most growth in any run:", ", ".join(most))
 
 
 def main() -> int:

@@ -9,24 +9,21 @@ import signal
 import time
 from collections import Counter
 from dataclasses import replace
-from pathlib import Path
-
-import psutil
 
 from tests.soak.live import LiveJob, SoakError
 
-ALLOWED_GROWTH = {"descriptors": 8, "threads": 6, "shared mappings": 6, "MB": 24}
+_ALLOWED_GROWTH = {"descriptors": 8, "threads": 6, "shared mappings": 6}
+_ALLOWED_GROWTH |= dict.fromkeys(("resident MB", "heap MB", "shared MB", "tensor MB"), 24)
 """For pools that fill when they are first needed: snapshot generations, helper threads, the allocator's."""
 _START_SECONDS = 180
 _SETTLE_SECONDS = 1.0
 """Abandoned communicators are freed in the background."""
 
 
-def _usage(pid):
-    process, maps = psutil.Process(pid), Path(f"/proc/{pid}/maps").read_text().splitlines()
-    shared = sum(line.split()[1].endswith("s") for line in maps)
-    values = process.num_fds(), process.num_threads(), shared, process.memory_info().rss >> 20
-    return dict(zip(ALLOWED_GROWTH, values, strict=True))
+def _is_leak(setting, who, what, growth):
+    if setting.gpu and (who, what) == ("worker", "resident MB"):
+        return False  # It rises for a while with no more in use, as NCCL's large callocs move to reused heap.
+    return growth > _ALLOWED_GROWTH.get(what, float("inf"))
 
 
 class Striker:
@@ -135,7 +132,7 @@ def soak(folder, setting, *, faults, seed, seconds=float("inf"), patience=60):
         job.next_step("the first step", _START_SECONDS)
         job.next_step("the second step")
         striker, began = Striker(job, seed), time.monotonic()
-        pids = {"worker": (witness := job.holder(striker.witness)), "agent": psutil.Process(witness).ppid()}
+        witness = job.holder(striker.witness)
 
         def strike_until(share):
             while striker.faults.total() < share * faults and time.monotonic() - began < share * seconds:
@@ -144,11 +141,13 @@ def soak(folder, setting, *, faults, seed, seconds=float("inf"), patience=60):
         def usage():
             if job.holder(striker.witness) != witness:
                 raise SoakError(f"rank {striker.witness} lost its seat, though it was never struck")
-            return {(who, what): n for who, pid in pids.items() for what, n in _usage(pid).items()}
+            return job.usage(striker.witness)
 
         def measure():
             growth.update({key: now - early[key] for key, now in usage().items()})
-            return [f"{who} +{n} {what}" for (who, what), n in growth.items() if n > ALLOWED_GROWTH[what]]
+            return [
+                f"{who} +{n} {what}" for (who, what), n in growth.items() if _is_leak(setting, who, what, n)
+            ]
 
         strike_until(0.2)
         time.sleep(_SETTLE_SECONDS)

@@ -1,7 +1,9 @@
 """A running job of the soak, as its files and processes show it from outside."""
 
 import json
+import re
 import signal
+import subprocess
 import time
 from collections import namedtuple
 from contextlib import ExitStack, suppress
@@ -57,6 +59,18 @@ def _follow(path):
         return []
 
     return read
+
+
+def _usage(process):
+    maps = Path(f"/proc/{process.pid}/maps").read_text().splitlines()
+    return {
+        "descriptors": process.num_fds(),
+        "threads": process.num_threads(),
+        "shared mappings": sum(line.split()[1].endswith("s") for line in maps),
+        "shared MB": int(re.search(r"RssShmem:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1])
+        >> 10,
+        "resident MB": process.memory_info().rss >> 20,
+    }
 
 
 class LiveJob:
@@ -149,6 +163,21 @@ class LiveJob:
         """Wait until every rank has finished one more."""
         since, ranks = len(self.lines), range(self.setting.ranks)
         self.until(lambda: all(self.latest.get(rank, -1) >= since for rank in ranks), what, seconds)
+
+    def usage(self, rank):
+        """By who and what: all that the worker in this seat and its agent hold."""
+        report, worker = self.folder / f"memory{rank}", psutil.Process(self.holder(rank))
+        report.unlink(missing_ok=True)
+        (self.folder / "sample").touch()
+        self.until(report.exists, "a report of memory")
+        (self.folder / "sample").unlink()
+        with (self.folder / "open").open("a") as file:  # To tell what a leak is made of.
+            for process in (worker, worker.parent()):
+                command = ["ls", "-l", f"/proc/{process.pid}/fd"]
+                print(f"--- {process.pid}", flush=True, file=file)
+                subprocess.run(command, stdout=file, stderr=file, check=False)
+        usages = {"worker": _usage(worker) | json.loads(report.read_text()), "agent": _usage(worker.parent())}
+        return {(who, what): n for who, usage in usages.items() for what, n in usage.items()}
 
     def stop(self):
         (self.folder / "stop").touch()

@@ -1,8 +1,10 @@
 """The soak's job. Each rank logs a checksum of every step that it finishes, until the file `stop` appears."""
 
 import argparse
+import ctypes
 import faulthandler
 import hashlib
+import json
 import os
 import signal
 from pathlib import Path
@@ -24,6 +26,30 @@ args = parser.parse_args()
 folder = Path(os.environ["TEST_FOLDER"])
 log, stacks = (os.open(folder / name, os.O_WRONLY | os.O_CREAT | os.O_APPEND) for name in ("log", "stacks"))
 faulthandler.register(signal.SIGUSR1, stacks)
+
+
+class MallocInfo(ctypes.Structure):
+    _fields_ = (
+        ("_", ctypes.c_size_t * 4),
+        ("mapped", ctypes.c_size_t),
+        ("__", ctypes.c_size_t * 2),
+        ("used", ctypes.c_size_t),
+        ("___", ctypes.c_size_t * 2),
+    )
+
+
+def report_memory():
+    """What cannot be seen from outside."""
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = MallocInfo
+    heap = mallinfo()
+    sizes = {"heap MB": heap.mapped + heap.used}
+    if job.device.type == "cuda":
+        free, total = torch.cuda.mem_get_info()
+        sizes |= {"tensor MB": torch.cuda.memory_reserved(), "whole GPU MB": total - free}
+    (draft := folder / f"memory{job.rank}.new").write_text(json.dumps({k: n >> 20 for k, n in sizes.items()}))
+    draft.replace(folder / f"memory{job.rank}")
+
 
 job = cr.init(tp=2 if args.layout == "grid" else 1, device=args.device, symmetric_memory=args.symmetric)
 replicas = job.groups.dp
@@ -53,5 +79,7 @@ for step in job.steps(args.steps, state=state, data=loader):
         tensors = [sums[:1], *(getattr(p, "to_local", p.detach)() for p in model.parameters())]
         checksum = hashlib.sha256(b"".join(t.detach().cpu().numpy().tobytes() for t in tensors)).hexdigest()
         os.write(log, f"{job.rank} {step.index} {os.getpid()} {checksum[:16]}\n".encode())
+        if (folder / "sample").exists():
+            report_memory()
         if sums[1]:
             break
