@@ -27,6 +27,7 @@ def test_grids_of_four_ranks(tmp_path):
         kill(3, "snapshot", 2),
         kill(3, "vote", 2),
         kill(0, "tp.updated", 3),
+        kill(1, "pp.updated", 3),  # The last, so every layout has been updated.
     )
     everyone = [kill(rank, "computed", 4) for rank in range(4)]
     check(tmp_path, arguments(*layouts, steps=5), faults + everyone, ranks=4)
