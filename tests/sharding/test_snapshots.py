@@ -1,6 +1,7 @@
 """Which generations a seat keeps, and what is in them."""
 
 import os
+import threading
 from itertools import product
 from math import prod
 
@@ -9,6 +10,7 @@ import torch
 from msgspec.structs import replace
 from torch import nn
 
+from closeranks._compat import dtensors
 from closeranks.state import codec, host_memory
 from closeranks.state.layouts import Layout, memory_of
 from closeranks.state.protected import ProtectedState
@@ -75,6 +77,17 @@ def test_a_tensor_that_is_laid_out_anew_in_the_same_memory_is_saved_as_it_now_is
     assert square.tolist() == [[0, 2], [1, 3]]
 
 
+def test_a_weight_that_is_given_other_memory_during_the_copy_is_saved_as_it_was():
+    rank = Rank(Agent())
+    rank.take(1)
+    rank.snapshots._copier.submit((go := threading.Event()).wait)
+    rank.snapshots.begin(2, rank.state.small(), rank.state)
+    rank.model[0].weight.data = rank.model[0].weight.data + 1
+    go.set()
+    rank.snapshots.end(is_whole=True)
+    assert rank.restored(2) == [1]
+
+
 def _outline(flatten, value):
     outline, tensors = flatten(value)
     return outline, [(tensor.stride(), tensor.tolist()) for tensor in tensors]
@@ -119,6 +132,12 @@ def test_small_tensors_that_travel_together_keep_their_bits(device):
     shelf.write(tensors)
     shelf.read(copies := [torch.zeros_like(tensor) for tensor in tensors])
     assert all(torch.equal(memory_of(a), memory_of(b)) for a, b in zip(tensors, copies, strict=True))
+
+
+def test_offloaded_state_comes_back_on_the_cpu():
+    on_device = dtensors.sharded_alone(torch.empty(3, device="meta"), torch.device("cuda"))
+    restored = dtensors.rebuild(torch.ones(3), dtensors.describe(on_device))
+    assert restored.device_mesh == on_device.device_mesh and dtensors.local_of(restored).is_cpu
 
 
 def test_pins_outlive_the_worker_and_their_memory_is_given_back():

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -71,6 +72,7 @@ def describe(tensor: Any) -> list[Any]:
 
 
 def rebuild(local: Tensor, description: list[Any]) -> Tensor:
+    """`local` stays where it is. `from_local` would move state that FSDP2 has offloaded to the device."""
     from torch.distributed.tensor import DTensor
 
     name, shape, strides, spelled = description
@@ -80,9 +82,15 @@ def rebuild(local: Tensor, description: list[Any]) -> Tensor:
         _known[name] = _meshes[mesh_name], tuple(_placement(*each) for each in spelled)
     if name not in _known:
         raise ValueError(f"saved state has a DTensor on {name}, and no protected state here is laid out so")
-    mesh, placements = _known[name]
-    with torch.no_grad():
-        return DTensor.from_local(local, mesh, placements, shape=torch.Size(shape), stride=tuple(strides))
+    spec = _spec(*_known[name], torch.Size(shape), tuple(strides), local.dtype)
+    return DTensor(local.detach(), spec, requires_grad=False)
+
+
+@lru_cache(maxsize=4096)
+def _spec(mesh: Any, placements: Any, shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype) -> Any:
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+    return DTensorSpec(mesh, placements, tensor_meta=TensorMeta(shape, strides, dtype))
 
 
 def sharded_alone(local: Tensor, device: torch.device) -> Tensor:

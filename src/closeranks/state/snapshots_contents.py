@@ -25,9 +25,7 @@ def steady_contents(state: ProtectedState) -> dict[str, Any]:
         if isinstance(entry, ModuleEntry):
             # Detaching each DTensor would take longer than all the rest.
             contents[name] = held = entry.value.state_dict(keep_vars=True)
-            held.update(
-                {key: _steady(item) for key, item in held.items() if not isinstance(item, nn.Parameter)}
-            )
+            held.update({key: _steady(item) for key, item in held.items() if not is_dtensor(item)})
         elif isinstance(entry, OptimizerEntry):
             contents[name] = _private(entry.bulk())
         elif entry.has_bulk:
@@ -37,14 +35,16 @@ def steady_contents(state: ProtectedState) -> dict[str, Any]:
 
 def _steady(value: Any) -> Any:
     """A forward may change a small buffer, and even move its memory, so that is copied at once."""
-    if not isinstance(value, Tensor):
+    if not isinstance(value, Tensor) or isinstance(value, nn.Parameter):
         return _private(value)
-    is_small = local_of(value) is value and value.numel() * value.element_size() <= _VOLATILE_BYTES
-    return value.detach().clone() if is_small else value
+    is_small = value.numel() * value.element_size() <= _VOLATILE_BYTES
+    return value.detach().clone() if is_small else value.detach()
 
 
 def _private(value: Any) -> Any:
     kind = type(value)
+    if kind is nn.Parameter:  # An assignment to its `.data` must not free the memory under the copy.
+        return value.detach()
     if kind is dict:
         return {key: _private(item) for key, item in value.items()}
     if kind in (list, tuple):
