@@ -30,9 +30,10 @@ from tests.recovery.harness import fault, kill, launch, launch_to_failure
         ),
         ("frozen", "state['model'] changes before its step's commit", [kill(0, "backward", 6)]),
         ("momentum", "state['model'] changes before its step's commit", [kill(1, "backward", 6)]),
+        ("differing", "differs between the ranks", [kill(1, "backward", 6)]),
         ("after_block", "state['average'] changes after `with step:`", [kill(1, "backward", 6)]),
     ],
-    ids=["gan", "meter", "plateau", "early", "frozen", "momentum", "after_block"],
+    ids=["gan", "meter", "plateau", "early", "frozen", "momentum", "differing", "after_block"],
 )
 def test_a_habit_turns_snapshots_on_and_says_so_once(habit, notice, faults, tmp_path):
     calm = launch(tmp_path / "calm", "habits.py", habit, ranks=2, spares=0)
@@ -42,7 +43,7 @@ def test_a_habit_turns_snapshots_on_and_says_so_once(habit, notice, faults, tmp_
     assert all(event["repeated_steps"] <= 2 for event in rough.events("recovered"))
 
 
-@pytest.mark.parametrize("habit", ["own_ddp", "late_group", "quiet"])
+@pytest.mark.parametrize("habit", ["own_ddp", "late_group", "quiet", "masked"])
 def test_what_the_user_made_themselves_recovers(habit, tmp_path):
     faults = [kill(0, "start", 0), kill(1, "backward", 4), kill(0, "start", 8)]
     rough = launch(tmp_path / "rough", "habits.py", habit, "--no-snapshots", ranks=2, faults=faults)
@@ -94,3 +95,8 @@ def test_code_that_seldom_follows_a_collective_is_run_again_or_said_to_be_skippe
     assert (
         "was skipped" in launch(tmp_path / "large", "habits.py", "seldom", "--no-snapshots", **options).output
     )
+
+
+def test_gradients_that_no_optimizer_clears_get_one_warning(tmp_path):
+    run = launch(tmp_path, "habits.py", "head_only", ranks=2, spares=0)
+    assert run.output.count("gradients pile up") == 1

@@ -1,7 +1,12 @@
 """The insides of DistributedDataParallel."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
+import torch
+from packaging.version import Version
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -56,6 +61,22 @@ def broadcast_buffers(ddp: Any) -> list[Tensor]:
     if not syncs:
         return []
     return [buffer for name, buffer in ddp.module.named_buffers() if name not in ddp.parameters_to_ignore]
+
+
+def _broadcast_unseen(ddp: Any, rank: int) -> None:
+    with torch.autograd._unsafe_preserve_version_counter(tuple(ddp.modules_buffers)):
+        type(ddp)._sync_module_buffers(ddp, rank)
+
+
+@contextmanager
+def broadcasting_unseen(ddp: DistributedDataParallel) -> Iterator[None]:
+    """Before torch 2.13 the broadcast counts as a change to each buffer, even to a constant."""
+    if Version(torch.__version__).release < (2, 13):
+        ddp.__dict__["_sync_module_buffers"] = partial(_broadcast_unseen, ddp)
+    try:
+        yield
+    finally:
+        ddp.__dict__.pop("_sync_module_buffers", None)
 
 
 def expect_buffer_broadcast(ddp: DistributedDataParallel) -> None:

@@ -10,7 +10,7 @@ local reduction in rank order, which is several times faster than Gloo's own.
 
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from functools import partial
+from functools import lru_cache, partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -38,6 +38,11 @@ class Call(NamedTuple):
     handles: Sequence[Any]
     """Gloo's own work objects."""
     deliver: Callable[[], object] | None
+
+
+@lru_cache(maxsize=16)
+def _exchange_options(timeout: timedelta) -> Any:
+    return options_for(Kind.ALL_TO_ALL, timeout)
 
 
 def _bytes(count: int) -> Tensor:
@@ -80,7 +85,7 @@ class GlooCalls:
         sent = mine if is_lenient and mine.nbytes >= _LENT_BYTES else mine.detach().clone()
         theirs = torch.empty_like(mine)
         terms, counts = ((theirs, mine), [len(mine), 0]) if self._rank else ((mine, theirs), [0, len(mine)])
-        handle = self._gloo.alltoall_base(theirs, sent, counts, counts, options_for(Kind.ALL_TO_ALL, timeout))
+        handle = self._gloo.alltoall_base(theirs, sent, counts, counts, _exchange_options(timeout))
         return Call([handle], partial(torch.add, *terms, out=mine))
 
     def _each(self, calls: Sequence[Call]) -> Call:
@@ -114,7 +119,7 @@ class GlooCalls:
         self, data: Tensor, sent: Sequence[int], received: Sequence[int], timeout: timedelta
     ) -> tuple[Any, Tensor]:
         result = _bytes(sum(received))
-        options = options_for(Kind.ALL_TO_ALL, timeout)
+        options = _exchange_options(timeout)
         return self._gloo.alltoall_base(result, data, list(received), list(sent), options), result
 
     def _gather_all(self, source: Tensor, outputs: Sequence[Tensor], timeout: timedelta) -> Call:

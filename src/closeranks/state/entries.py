@@ -10,6 +10,7 @@ Bulk is restored first, and small over it.
 
 import ctypes
 from collections.abc import Container, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -23,9 +24,10 @@ from closeranks.state.layouts import dense, memory_of
 from closeranks.state.unlisted import UnlistedBuffers
 
 SMALL_BYTES = 1 << 20
-_SMALL_BUFFER_BYTES = 1 << 18
+SMALL_BUFFER_BYTES = 1 << 18
 _SAMPLED_TENSORS = 4
 _SAMPLED_BYTES = 256
+_version_of = attrgetter("_version")
 
 
 def _spread(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -40,22 +42,32 @@ class Mark(NamedTuple):
     """
 
     counters: Any = None
-    sample: Tensor | None = None
-    """From a device, where it stays until it is compared. That of the CPU is among the counters."""
+    on_cpu: bytes = b""
+    on_device: Tensor | None = None
+    """It stays there until it is compared."""
 
     @classmethod
     def of(cls, tensors: Sequence[Tensor], *others: Any, sampled: Sequence[Tensor] = ()) -> "Mark":
-        versions = [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+        try:
+            versions = list(map(_version_of, tensors))
+        except RuntimeError:
+            versions = [0 if tensor.is_inference() else _version_of(tensor) for tensor in tensors]
         picked = [local_of(tensor) for tensor in sampled or _spread(tensors)]
         picked = [t for t in picked if t.is_contiguous() and t.untyped_storage().nbytes() >= t.nbytes > 0]
         on_cpu = [ctypes.string_at(t.data_ptr(), min(t.nbytes, _SAMPLED_BYTES)) for t in picked if t.is_cpu]
         pieces = [memory_of(t.detach())[:_SAMPLED_BYTES] for t in picked if not t.is_cpu]
-        return cls((versions, on_cpu, others), torch.cat(pieces) if pieces else None)
+        return cls((versions, others), b"".join(on_cpu), torch.cat(pieces) if pieces else None)
 
     def matches(self, other: "Mark") -> bool:
-        if self.sample is None or other.sample is None:
-            return self.sample is other.sample and bool(self.counters == other.counters)
-        return bool(self.counters == other.counters) and torch.equal(self.sample, other.sample)
+        if self.counters != other.counters or self.on_cpu != other.on_cpu:
+            return False
+        if self.on_device is None or other.on_device is None:
+            return self.on_device is other.on_device
+        return torch.equal(self.on_device, other.on_device)
+
+    def sample(self) -> bytes:
+        """It is the same on every replica, as the counters are not."""
+        return self.on_cpu if self.on_device is None else self.on_cpu + self.on_device.cpu().numpy().tobytes()
 
 
 class Entry:
@@ -107,7 +119,7 @@ def _is_small_part(value: Any) -> bool:
     return (
         not isinstance(value, nn.Parameter)
         and local_of(value) is value
-        and value.nbytes <= _SMALL_BUFFER_BYTES
+        and value.nbytes <= SMALL_BUFFER_BYTES
     )
 
 
@@ -136,7 +148,7 @@ class ModuleEntry(Entry):
         self._has_small_contents = has_empty_buffers or any(
             key not in self._parameter_keys for key in contents
         )
-        self._unlisted = UnlistedBuffers(module, _SMALL_BUFFER_BYTES)
+        self._unlisted = UnlistedBuffers(module, SMALL_BUFFER_BYTES)
         self.has_small = self._has_small_contents or not self._unlisted.is_empty
         self.shares_small = bool(declared)
 

@@ -81,6 +81,7 @@ class ProtectedState:
         self._parameters = [parameter for entry in self.modules for parameter in entry.parameters]
         self._learned_at_first = [parameter.requires_grad for parameter in self._parameters]
         trained = set(map(id, self._trained))
+        self.untrained = [parameter for parameter in self._parameters if id(parameter) not in trained]
         self._bystanders = [
             name
             for name, entry in self.entries.items()

@@ -18,11 +18,13 @@ class CarriedGradients:
     def __init__(
         self,
         optimizers: Sequence[OptimizerEntry],
+        orphans: Sequence[Tensor],
         *,
         refuse: Callable[[str], None],
         warn: Callable[[str], None],
     ) -> None:
-        self._refuse, self._warn = refuse, warn
+        """`orphans` are the parameters that no optimizer holds, and so none clears."""
+        self._orphans, self._refuse, self._warn = orphans, refuse, warn
         self._ended = 0
         self._skipped: set[OptimizerEntry] = set()
         self._steps = {entry: entry.steps for entry in optimizers}
@@ -30,11 +32,28 @@ class CarriedGradients:
 
     def step_ended(self) -> None:
         self._ended += 1
+        if self._ended == 1:
+            self._watch_orphan()
         self._skipped = {entry for entry, steps in self._steps.items() if entry.steps == steps}
         for entry in self._steps:
             self._steps[entry] = entry.steps
             if (entry in self._skipped or self._ended <= _FIRST_STEPS) and entry not in self._suspects:
                 self._suspect(entry)
+
+    def _watch_orphan(self) -> None:
+        orphan = next((p for p in self._orphans if p.requires_grad and not _is_zero(p.grad)), None)
+        if orphan is None:
+            return
+
+        def before_adding(_: Tensor) -> None:
+            hook.remove()
+            if not _is_zero(orphan.grad):
+                self._warn(
+                    "gradients pile up in parameters that no optimizer holds, and a recovery clears them, "
+                    "which changes a clip over all parameters. Freeze those, or call model.zero_grad()."
+                )
+
+        hook = orphan.register_hook(before_adding)
 
     def _suspect(self, entry: OptimizerEntry) -> None:
         parameter = next(

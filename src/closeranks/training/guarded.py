@@ -9,6 +9,7 @@ A step passes through three stretches, and a collective that fails means somethi
 
 import os
 import sys
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -32,6 +33,7 @@ from closeranks.state.entries import OptimizerEntry
 from closeranks.state.protected import Chance, Own, ProtectedState, Small, changed
 from closeranks.state.records import Records
 from closeranks.training import chaos
+from closeranks.training.buffers import BroadcastBuffers
 from closeranks.training.exits import was_left_on_purpose
 from closeranks.training.gradients import CarriedGradients
 from closeranks.training.habits import Habits, Moment, changed_entries
@@ -67,7 +69,10 @@ class GuardedLoop(Loop):
         self._keeper.generations += self._mirror.generations
         self._progress = Progress(state, records, self._keeper, self._habits, self._mirror)
         self._misuse = Misuse(state, seat.notice)
-        self._gradients = CarriedGradients(state.optimizers, refuse=seat.end_job, warn=self._misuse.warn)
+        self._gradients = CarriedGradients(
+            state.optimizers, state.untrained, refuse=seat.end_job, warn=self._misuse.warn
+        )
+        self._buffers = BroadcastBuffers(wrappers, state.device)
         self._chaos = chaos.Chaos(seat.rank, seat.world_size)
         folder = os.environ.get(environment.DIGEST_DIR)
         self._digests = DigestLog(Path(folder), seat.rank) if folder else None
@@ -86,6 +91,7 @@ class GuardedLoop(Loop):
         network.verified, network.watcher = True, self._before_collective
         hooks.callback(self._let_go)
         hooks.callback(self._mirror.close)
+        self._buffers.open(hooks)
         hooks.enter_context(
             register_optimizer_step_post_hook(torch.compiler.disable(self._any_optimizer_stepped))
         )
@@ -113,6 +119,11 @@ class GuardedLoop(Loop):
         self._habits.learn(agreed)
         return agreed
 
+    def _digest(self) -> int:
+        """A peer's state stands in for a lost rank's only while these agree."""
+        assert self._progress.start is not None
+        return self._progress.start.digest() if self.state.is_replicated else 0
+
     def _exchange(self, motion: Motion, bits: int) -> int:
         seat, recorder = self._seat, self._network.recorder
         self._network.check()
@@ -133,7 +144,7 @@ class GuardedLoop(Loop):
     def _confirm(self, plan: Plan | None = None) -> None:
         must_leave = self._has_left and plan is not None and not plan.closing
         wishes = self._keeper.wishes() | (Wish.YIELD if must_leave else Wish.NONE)
-        self._agreed = self._vote(Motion(Question.OPEN, self._progress.reached), wishes)
+        self._agreed = self._vote(Motion(Question.OPEN, self._progress.reached, 0, self._digest()), wishes)
 
     def _recover(self, *, closing: bool) -> None:
         self.step = None
@@ -201,6 +212,7 @@ class GuardedLoop(Loop):
         attempt = attempt_of(self.index, self._progress.repeats)
         self._progress.records.note_begun(self.index, attempt)
         self._chaos.step_begins(self.index, attempt)
+        self._buffers.step_begins()
         self._is_drawing = True
         step = super().begin(attempt)
         self._is_drawing, self._failures_at_begin = False, self._network.failures
@@ -234,7 +246,9 @@ class GuardedLoop(Loop):
         self._chaos.reach(chaos.Moment.BEFORE_VOTE)
         wishes = self._keeper.wishes() | (Wish.YIELD if self._seat.client.latest(Vacate) else Wish.NONE)
         try:
-            self._agreed = self._vote(Motion(Question.COMMIT, step.index, step.attempt), wishes)
+            self._agreed = self._vote(
+                Motion(Question.COMMIT, step.index, step.attempt, self._digest()), wishes
+            )
         except FaultError:
             if self._seat.ask(Verdict, lambda: progress.standing(voting=True)).reached <= step.index:
                 raise
@@ -247,6 +261,7 @@ class GuardedLoop(Loop):
             network.failures,
         )
         self._habits.committed()
+        self._buffers.committed()
         network.lenient, network.verified = False, True
 
     def _explains(self, error: BaseException, failures_before: int | None) -> bool:
@@ -277,6 +292,7 @@ class GuardedLoop(Loop):
         progress = self._progress
         assert progress.start is not None
         self._network.lenient, self._network.verified = False, True
+        self._buffers.undo()
         if self._habits.is_spoiled(progress.start):
             progress.holding = Holding.NOTHING
         self.state.restore_small(progress.small)
@@ -360,7 +376,7 @@ class GuardedLoop(Loop):
 
     def _before_collective(self) -> None:
         step = self.step
-        if self._is_drawing:
+        if self._is_drawing and threading.current_thread() is threading.main_thread():
             raise RuntimeError(
                 "data= made a collective, which a newcomer could not replay. Do it in the step."
             )

@@ -8,6 +8,7 @@ is exact only if the loop has none of these habits. Each one that is seen turns 
     CHANGES_AFTER_WAIT   state changes after a collective that follows the commit, so a fault skips that
 """
 
+import zlib
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
@@ -31,6 +32,11 @@ _AFTER_BLOCK = ("after `with step:`", "change it inside the block")
 class Moment(NamedTuple):
     small: Small
     marks: Marks
+
+    def digest(self) -> int:
+        """Of a job whose large state is all replicated."""
+        parts = [*self.small.shared.entries.values(), *(mark.sample() for mark in self.marks.values())]
+        return zlib.crc32(b"".join(parts))
 
 
 def _named(names: Iterable[str]) -> list[str]:
@@ -76,6 +82,12 @@ class Habits:
         return not self.known & (Wish.UNREPLICATED | Wish.CHANGES_EARLY)
 
     def learn(self, wishes: Wish) -> None:
+        if wishes & Wish.DIFFERING and not self.known:
+            self._say(
+                "state that counts as replicated differs between the ranks, so all state is now copied to a "
+                "snapshot on every step. Look for a cr.Replicated entry, a learning rate or an update that "
+                "depends on a rank's own data. If there is none, suspect the hardware."
+            )
         self.known |= wishes & LASTING
 
     def _note(self, habit: Wish, names: list[str], advice: tuple[str, str] | None = None) -> None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from closeranks.backend.wire import Wire
 
-_BALLOT = struct.Struct("!BqqQ")
+_BALLOT = struct.Struct("!BqqQQ")
 _LANE = "vote"
 
 
@@ -34,6 +34,8 @@ class Wish(IntFlag):
     MIRRORING = auto()
     UNMIRRORED = auto()
     """This round's snapshot is still on its way to a mirror, or there is none; see `Mirror`."""
+    DIFFERING = auto()
+    """Nobody says this: it is added if the ranks' digests differ."""
     # The rest hold for good; see `Habits`.
     CHANGES_EARLY = auto()
     CHANGES_LATE = auto()
@@ -45,6 +47,8 @@ class Motion(NamedTuple):
     question: Question
     step: int
     attempt: int = 0
+    digest: int = 0
+    """32 bits that follow from this rank's replicated state."""
 
     def __str__(self) -> str:
         if self.question is Question.CLOSE:
@@ -63,17 +67,19 @@ def vote(wire: Wire, rank: int, size: int, motion: Motion, wishes: int) -> int:
     part of the wire's handshake.
     """
     heard = bytearray(_BALLOT.size)
+    # Or-ed over all ranks, a bit and its complement are both set only if two digests differ there.
+    digests = motion.digest << 32 | ~motion.digest & 0xFFFFFFFF
     distance = 1
     while distance < size:
         source = (rank - distance) % size
-        wire.send((rank + distance) % size, _LANE, _BALLOT.pack(*motion, wishes))
+        wire.send((rank + distance) % size, _LANE, _BALLOT.pack(*motion[:3], wishes, digests))
         wire.receive_into(source, _LANE, heard)
-        question, step, attempt, theirs = _BALLOT.unpack(heard)
-        if (question, step, attempt) != motion:
+        question, step, attempt, theirs, their_digests = _BALLOT.unpack(heard)
+        if (question, step, attempt) != motion[:3]:
             raise DisagreementError(
                 f"it {motion}, while rank {source} {Motion(Question(question), step, attempt)}. "
                 "Every rank must run the same steps, and break at the same one."
             )
-        wishes |= theirs
+        wishes, digests = wishes | theirs, digests | their_digests
         distance *= 2
-    return wishes
+    return wishes | Wish.DIFFERING | Wish.UNREPLICATED if digests >> 32 & digests else wishes

@@ -21,6 +21,8 @@ nets = [nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.1), nn.Linear(8, 4)) for _ i
 if habit == "quiet":  # State that no state dict shows.
     nets[0].register_buffer("calls", torch.zeros(()), persistent=False)
     nets[0].register_forward_hook(lambda net, _, output: output * net.calls.add_(1).clone())
+if habit == "masked":
+    nets[0].register_buffer("mask", torch.ones(300, 300))
 if habit == "momentum":
     nets[0][0].requires_grad_(False)
 if habit == "frozen":
@@ -49,6 +51,8 @@ if habit in ("after_block", "swapping"):
     average = nn.Linear(4, 8)
     average.load_state_dict(nets[0][0].state_dict())
     state["average"] = cr.Replicated(average)
+if habit == "head_only":
+    optimizer = state["optimizer"] = torch.optim.Adam(nets[0][-1].parameters())
 if habit == "forgetful":
     del state["optimizer"]
 if habit == "stock_group":
@@ -88,6 +92,8 @@ for step in steps:
                 critic(torch.ones(1, 4)).sum().backward()
             second.step()
             second.zero_grad(set_to_none=False)
+        if habit == "differing" and step.index == 2:
+            optimizer.param_groups[0]["lr"] *= 1 + job.rank
         if habit != "accumulating" or step.index % 2:
             optimizer.step()
             optimizer.zero_grad()
