@@ -23,14 +23,17 @@ def at_full_strength(job, rank, killed_at, pid):
     return len(latest) == job.ranks and max(latest.values())
 
 
-def measure(job, kills):
+def measure(job, kills, calm_steps):
     full, short = [], []
     for number in range(kills):
         if job.contender == "closeranks":
             wait_until(lambda number=number: len(job.events("spare_ready")) >= max(number + 1, job.spares))
         since = time.monotonic()
         wait_until(
-            lambda since=since: sum(s["time"] > since and s["ranks"] == job.ranks for s in job.steps()) > 30
+            lambda since=since: (
+                sum(s["time"] > since and s["ranks"] == job.ranks for s in job.steps())
+                > calm_steps * job.ranks
+            )
         )
         time.sleep(random.random() * 0.1)
         rank = number % job.ranks
@@ -69,7 +72,7 @@ def main():
                 "spares": args.spares,
             }
             with Job(contender, args.folder or scratch, *["--realistic"] * args.realistic, **options) as job:
-                full, short = measure(job, args.kills)
+                full, short = measure(job, args.kills, 2 if args.realistic else 10)
                 recoveries = job.events("recovered")
             print(
                 f"{contender}: full strength {median(full):.3f} s ({min(full):.3f} to {max(full):.3f})",
