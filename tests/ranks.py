@@ -11,9 +11,9 @@ from multiprocessing.connection import wait
 
 _context = multiprocessing.get_context("forkserver")
 # torch._dynamo is what the first optimizer imports, and costs as much again as torch itself.
-_context.set_forkserver_preload(
-    ["torch", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoint.state_dict", "pytest"]
-)
+_TORCH = ["torch", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoint.state_dict"]
+_OURS = ["closeranks.training", "closeranks.optim", "closeranks.weights"]
+_context.set_forkserver_preload([*_TORCH, *_OURS, "pytest"])
 
 
 def run_ranks(function, world_size, *args, backend="gloo", deadline=90.0, env=None):
