@@ -1,6 +1,6 @@
 """Collectives and a whole FSDP2 step through host shared memory, beside Gloo in the same processes.
 
-    python benchmarks/symmetric.py [--ranks 2 4] [--only collectives|fsdp|TEXT ...] [--rounds 7] [--brief]
+    python benchmarks/symmetric.py [--ranks 2 4] [--only collectives|fsdp|TEXT ...] [--rounds 5] [--brief]
 
 A size is that of each rank's input. A time is the median of several rounds, each a loop of calls timed by
 its slowest rank. "gloo" is torch's own backend, and "default" is closeranks without symmetric memory.
@@ -42,7 +42,17 @@ ROUND_SECONDS = 0.05
 PIECE = 32 * KB
 
 
+def come_to_rest():
+    """A contender may free its buffers on a thread after it has returned. The next must not pay for that."""
+    while True:
+        used = time.process_time()
+        time.sleep(0.005)
+        if time.process_time() - used < 0.001:
+            return
+
+
 def slowest(call, repeats):
+    come_to_rest()
     dist.barrier()
     start = time.perf_counter()
     for _ in range(repeats):
@@ -155,7 +165,7 @@ def main():
     parser.add_argument(
         "--only", nargs="+", help="collectives, fsdp, or part of a row's name, such as '1 MB'"
     )
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--brief", action="store_true", help="leave out the default path")
     arguments = parser.parse_args()
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
