@@ -3,7 +3,6 @@
 import json
 import re
 import signal
-import subprocess
 import time
 from collections import namedtuple
 from contextlib import ExitStack, suppress
@@ -171,11 +170,10 @@ class LiveJob:
         (self.folder / "sample").touch()
         self.until(report.exists, "a report of memory")
         (self.folder / "sample").unlink()
-        with (self.folder / "open").open("a") as file:  # To tell what a leak is made of.
+        with (self.folder / "stacks").open("a") as file:  # To tell what a leak is made of.
             for process in (worker, worker.parent()):
-                command = ["ls", "-l", f"/proc/{process.pid}/fd"]
-                print(f"--- {process.pid}", flush=True, file=file)
-                subprocess.run(command, stdout=file, stderr=file, check=False)
+                print(process.pid, *process.open_files(), *process.net_connections(), sep="\n", file=file)
+        self.signal(worker.pid, signal.SIGUSR1)
         usages = {"worker": _usage(worker) | json.loads(report.read_text()), "agent": _usage(worker.parent())}
         return {(who, what): n for who, usage in usages.items() for what, n in usage.items()}
 
