@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from torch import nn
 
 from closeranks._compat import dtensors
+from closeranks._compat.host_copies import page_lock
 from closeranks.state import codec, host_memory
 from closeranks.state.layouts import Layout, memory_of
 from closeranks.state.protected import ProtectedState
@@ -186,3 +187,10 @@ def test_a_copy_from_a_device_waits_for_the_update_before_it():
         rank.take(step)
     assert all(shelf._memory.is_pinned() for shelf in rank.snapshots._shelves.values())
     assert [rank.restored(2), rank.restored(3)] == [[2], [3]]
+
+
+@pytest.mark.gpu
+def test_memory_that_cannot_be_locked_leaves_the_device_usable():
+    device = torch.device("cuda", 0)
+    assert not page_lock(torch.ones(1 << 20, pin_memory=True), device)
+    assert torch.ones(2, device=device).sum().item() == 2
