@@ -1,5 +1,6 @@
 """Checkpoints of a loop that no agent watches."""
 
+import errno
 import json
 import shutil
 import tarfile
@@ -186,3 +187,12 @@ def test_a_checkpoint_of_format_1_opens(tmp_path):
     assert [alone[key] for key in ("weights", "moments")] == [
         expected[0][key] for key in ("weights", "moments")
     ]
+
+
+def test_running_out_of_descriptors_is_not_taken_for_damage(tmp_path, monkeypatch):
+    def refuse(path):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    monkeypatch.setattr(Path, "read_bytes", refuse)
+    with pytest.raises(OSError, match="Too many"):
+        Reader(tmp_path / "step-00000001")

@@ -1,5 +1,6 @@
 """Reads from a checkpoint, each checked before it is used."""
 
+import errno
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +12,9 @@ from torch import Tensor
 
 from closeranks.state.checkpoints import documents
 from closeranks.state.checkpoints.documents import Catalog, Header, Manifest, Part
+
+_NOT_DAMAGE = (errno.EACCES, errno.EPERM, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+"""These would strike every checkpoint in turn, and have each one set aside."""
 
 
 class DamagedError(Exception):
@@ -41,9 +45,9 @@ class Reader:
     def _reading(self, name: str) -> Iterator[None]:
         try:
             yield
-        except (PermissionError, MemoryError):  # No fault of the checkpoint's.
-            raise
         except Exception as error:
+            if isinstance(error, MemoryError) or getattr(error, "errno", None) in _NOT_DAMAGE:
+                raise
             reason = error.strerror if isinstance(error, OSError) else str(error).split("\n")[0][:120]
             raise DamagedError(f"checkpoint {self.path} is damaged ({name}: {reason})") from error
 
