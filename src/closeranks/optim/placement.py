@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from closeranks._compat.dtensors import local_of
 from closeranks.groups import Groups
 
 Parameters = nn.Module | Tensor | Iterable[nn.Module | Tensor]
@@ -112,8 +113,7 @@ def others_in(group: dist.ProcessGroup) -> frozenset[int]:
 
 def local(tensor: Tensor) -> Tensor:
     """The part of ``tensor`` that this rank holds, sharing its memory."""
-    tensor = tensor.detach()
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+    return local_of(tensor).detach()
 
 
 def described(parameter: Tensor) -> str:
