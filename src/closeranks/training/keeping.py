@@ -9,25 +9,15 @@ The snapshot of a step's start is copied while that step runs, and is whole befo
 the vote has passed it is whole on every rank, and the next may overwrite the one before it.
 """
 
-import os
 import time
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import torch
-import torch.distributed as dist
-
-from closeranks._compat.default_group import default_group
-from closeranks._compat.dtensors import local_of
-from closeranks.control import environment
-from closeranks.state import host_memory
 from closeranks.state.checkpoints import DamagedError
-from closeranks.state.entries import OptimizerEntry
-from closeranks.state.host_memory import in_units
 from closeranks.state.protected import ProtectedState, Small
 from closeranks.state.snapshots import GENERATIONS, Snapshots
 from closeranks.training.habits import LASTING
+from closeranks.training.keeping_room import check_room
 from closeranks.training.saving import Saver
 from closeranks.training.seat import Seat
 from closeranks.training.votes import Wish
@@ -62,7 +52,8 @@ class Keeper:
     def open(self, step: int, small: Small, known: Wish) -> None:
         """Take the first snapshot, if any is wanted. It is whole when this returns."""
         if self._every or (self._every is None and known & LASTING):
-            self._check_memory()
+            with self._needing_memory():
+                check_room(self._state, self.generations)
         self._owed = step
         self.step_begins(step, small, known | Wish.SNAPSHOT)
 
@@ -150,33 +141,3 @@ class Keeper:
             yield
         except MemoryError as error:
             self._seat.end_job(f"{error}. {_CURE}")
-
-    def _check_memory(self) -> None:
-        """Every rank looks before any takes a snapshot."""
-        _, tensors = self._state.bulk()
-        size = sum(t.nbytes for t in tensors) + sum(map(_state_to_come, self._state.optimizers))
-        host = zlib.crc32(os.environ[environment.HOST].encode())
-        own = torch.tensor([host, size, host_memory.available_memory()], device="cpu")
-        everyone = [torch.empty_like(own) for _ in range(self._seat.world_size)]
-        dist.all_gather(everyone, own, group=default_group())
-        here = [row for row in torch.stack(everyone).tolist() if row[0] == host]
-        state, available = sum(row[1] for row in here), min(row[2] for row in here)
-        if self.generations * state > available:
-            self._seat.end_job(
-                f"snapshots will not fit in this host's memory. Its {len(here)} ranks will hold "
-                f"{in_units(state)} of state, so {self.generations} generations need "
-                f"{in_units(self.generations * state)}, and {in_units(available)} is available. {_CURE}"
-            )
-
-
-def _state_to_come(entry: OptimizerEntry) -> int:
-    """An optimizer makes its state in its first step. This is the least that the usual ones make."""
-    if any(entry.value.state.values()):
-        return 0
-    size = 0
-    for group in entry.value.param_groups:
-        moments = 2 if "betas" in group else 1 if group.get("momentum") else 0
-        size += moments * sum(local_of(p).nbytes for p in group["params"] if p.requires_grad)
-    is_split = getattr(entry.value, "state_is_sharded", hasattr(entry.value, "consolidate_state_dict"))
-    is_whole_here = all(local_of(p) is p for p in entry.parameters)
-    return size // default_group().size() if is_split and is_whole_here else size
