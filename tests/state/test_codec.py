@@ -89,3 +89,9 @@ def test_a_torn_record_spoils_no_other():
         assert (records.read(3), records.read(4)) == (b"final 3", b"voted 4")
         records.discard_after(2)
         assert records.steps() == {2: True}
+
+
+def test_a_conjugate_view_is_not_taken_for_its_base():
+    base = torch.tensor([1 + 2j])
+    first, second = codec.from_bytes(codec.to_bytes([base, base.conj()]), torch.device("cpu"))
+    assert (first.item(), second.item()) == (1 + 2j, 1 - 2j)

@@ -29,6 +29,12 @@ def local_of(tensor: Any) -> Tensor:
     return local
 
 
+def shards_of(tensors: Sequence[Any]) -> list[Tensor]:
+    """`local_of` those that are DTensors."""
+    kind = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+    return [] if kind is None else [tensor._local_tensor for tensor in tensors if type(tensor) is kind]
+
+
 def taken_apart(tensors: Sequence[Any]) -> tuple[list[Tensor], list[Any]]:
     """`local_of` each, and for each what compares equal while it is laid out alike over the ranks."""
     kind = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())

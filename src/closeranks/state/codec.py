@@ -91,7 +91,8 @@ class _Flattener:
             or dtensors.is_wrapper(tensor)
         ):
             raise UnsavableError(f"a {type(tensor).__name__} with no plain memory on {tensor.device}")
-        key = (tensor.data_ptr() or id(tensor), tensor.shape, tensor.stride(), tensor.dtype)
+        view = tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
+        key = (tensor.data_ptr() or id(tensor), *view)
         if key not in self._indices or not tensor.numel():
             self._indices[key] = len(self.tensors)
             self.tensors.append(dense(tensor))

@@ -9,7 +9,7 @@ Bulk is restored first, and small over it.
 """
 
 import ctypes
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from closeranks._compat.dtensors import local_of
+from closeranks._compat.dtensors import local_of, shards_of
 from closeranks._compat.optimizers import holder_of_state, load_exactly, note_stepped
 from closeranks.state import codec
 from closeranks.state.layouts import dense, memory_of
@@ -28,6 +28,13 @@ SMALL_BUFFER_BYTES = 1 << 18
 _SAMPLED_TENSORS = 4
 _SAMPLED_BYTES = 256
 _version_of = attrgetter("_version")
+
+
+def _versions(tensors: Sequence[Tensor]) -> list[int]:
+    try:
+        return list(map(_version_of, tensors))
+    except RuntimeError:
+        return [0 if tensor.is_inference() else _version_of(tensor) for tensor in tensors]
 
 
 def _spread(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -45,21 +52,25 @@ class Mark(NamedTuple):
     on_cpu: bytes = b""
     on_device: Tensor | None = None
     """It stays there until it is compared."""
+    of_shards: Mapping[int, int] = {}
+    """A DTensor's shard has a counter of its own. These are by the shard's id, since FSDP2 may replace it."""
 
     @classmethod
     def of(cls, tensors: Sequence[Tensor], *others: Any, sampled: Sequence[Tensor] = ()) -> "Mark":
-        try:
-            versions = list(map(_version_of, tensors))
-        except RuntimeError:
-            versions = [0 if tensor.is_inference() else _version_of(tensor) for tensor in tensors]
+        shards = shards_of(tensors)
+        of_shards = dict(zip(map(id, shards), _versions(shards), strict=True))
         picked = [local_of(tensor) for tensor in sampled or _spread(tensors)]
         picked = [t for t in picked if t.is_contiguous() and t.untyped_storage().nbytes() >= t.nbytes > 0]
         on_cpu = [ctypes.string_at(t.data_ptr(), min(t.nbytes, _SAMPLED_BYTES)) for t in picked if t.is_cpu]
         pieces = [memory_of(t.detach())[:_SAMPLED_BYTES] for t in picked if not t.is_cpu]
-        return cls((versions, others), b"".join(on_cpu), torch.cat(pieces) if pieces else None)
+        return cls(
+            (_versions(tensors), others), b"".join(on_cpu), torch.cat(pieces) if pieces else None, of_shards
+        )
 
     def matches(self, other: "Mark") -> bool:
         if self.counters != other.counters or self.on_cpu != other.on_cpu:
+            return False
+        if any(other.of_shards.get(shard, count) != count for shard, count in self.of_shards.items()):
             return False
         if self.on_device is None or other.on_device is None:
             return self.on_device is other.on_device
