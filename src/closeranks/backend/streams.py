@@ -17,6 +17,7 @@ from closeranks.backend.threads import in_background
 from closeranks.backend.work import Work
 
 _POLL_SECONDS = 0.002
+_SLOWEST_POLL_SECONDS = 0.01
 
 
 @contextmanager
@@ -80,6 +81,7 @@ class StreamQueue:
         self._lock = threading.Lock()
         self._pending: deque[_Launch] = deque()
         self._is_followed = False
+        self._arrivals = 0
         self._latest: tuple[torch.Stream, torch.Event] | None = None
 
     def run(
@@ -114,6 +116,7 @@ class StreamQueue:
         work.launch = entry
         with self._lock:
             self._pending.append(entry)
+            self._arrivals += 1
             was_followed, self._is_followed = self._is_followed, True
         if not was_followed:
             in_background(self._follow)
@@ -124,14 +127,18 @@ class StreamQueue:
         while True:
             while self._pending:
                 self._await(self._pending.popleft())
-            time.sleep(_POLL_SECONDS)
+            self._pause()
             with self._lock:
                 if not self._pending:
                     self._is_followed = False
                     return
 
-    @staticmethod
-    def _await(entry: _Launch) -> None:
+    def _pause(self) -> None:
+        """Longer while operations come faster than polls, since each poll takes the GIL from the caller."""
+        arrivals, self._arrivals = self._arrivals, 0
+        time.sleep(min(_POLL_SECONDS * max(arrivals, 1), _SLOWEST_POLL_SECONDS))
+
+    def _await(self, entry: _Launch) -> None:
         while (work := entry.work) is not None and work.error is None:
             try:
                 entry.poll()
@@ -140,5 +147,5 @@ class StreamQueue:
             if entry.work is not None:
                 if time.monotonic() > entry.deadline:
                     work.report(TimeoutError("it ran past the group's timeout"))
-                time.sleep(_POLL_SECONDS)
+                self._pause()
         entry.work = None

@@ -38,7 +38,7 @@ log = logging.getLogger("closeranks.symmetric")
 
 _SMALL = 256 << 10
 _GRACE_SECONDS = 1.0
-_WATCH_SECONDS = 0.02
+_WATCH_SECONDS = 0.05
 _FAILURES = (RuntimeError, OSError, CudaError)
 
 

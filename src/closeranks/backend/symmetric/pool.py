@@ -88,7 +88,8 @@ class Pool:
             data = torch.as_tensor(lease, device=self.device)
         # This may run inside a garbage collection on any thread, so it takes no lock.
         weakref.finalize(lease, free.append, block).atexit = False
-        return data[:nbytes].view(dtype).view(tuple(shape))
+        flat = data[:nbytes].view(dtype)
+        return flat if len(shape) == 1 else flat.view(tuple(shape))
 
     def _take(self, free: deque[Block], nbytes: int) -> Block:
         granule = _GRANULE[self.device.type]
