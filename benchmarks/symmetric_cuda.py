@@ -4,6 +4,8 @@
 
 Each rank takes a GPU of its own if there are enough, and otherwise all share the first. In "plain copies"
 each rank fills the same output from its own input, at the same time as the others and without signals.
+A time is the median of several rounds, each timed by its slowest rank. "In a loop", a call takes the longer
+of its host's time and its device's. "Queued ahead", as in a training step, only the device's counts.
 """
 
 import argparse
@@ -19,23 +21,40 @@ import torch.multiprocessing
 
 from closeranks.backend.options import BackendOptions
 from closeranks.backend.symmetric.pool import Pool
+from closeranks.transport import cuda
 
 PLAIN = "plain copies"
-REPEATS, ROUNDS = 20, 5
+ROUNDS, ROUND_SECONDS, QUEUED = 5, 0.06, 20
 STOCK = 3
 """Buffers in a pool: the one in use, the one that peers may still read, and one to spare."""
 
 
-def slowest(call):
+def slowest_since(start, repeats):
+    torch.cuda.synchronize()
+    seconds = torch.tensor((time.perf_counter() - start) / repeats)
+    dist.all_reduce(seconds, dist.ReduceOp.MAX)
+    return seconds.item()
+
+
+def in_a_loop(call, repeats):
     torch.cuda.synchronize()
     dist.barrier()
     start = time.perf_counter()
-    for _ in range(REPEATS):
+    for _ in range(repeats):
         call()
-    torch.cuda.synchronize()
-    seconds = torch.tensor((time.perf_counter() - start) / REPEATS)
-    dist.all_reduce(seconds, dist.ReduceOp.MAX)
-    return seconds.item()
+    return slowest_since(start, repeats)
+
+
+def queued_ahead(call):
+    """The stream is held until every host has queued all its calls."""
+    gate = torch.zeros(1, dtype=torch.int32, pin_memory=True)
+    cuda.wait_value(gate.data_ptr(), 1, torch.cuda.current_stream().cuda_stream)
+    for _ in range(QUEUED):
+        call()
+    dist.barrier()
+    start = time.perf_counter()
+    gate.fill_(1)
+    return slowest_since(start, QUEUED)
 
 
 def torchs_gather(output, source):
@@ -64,22 +83,23 @@ def contenders(output, source):
     def from_pool(in_place):
         """Each call takes a buffer from the pool and drops it, as FSDP2 does, so it pays for the reuse."""
         pool, group, latest = Pool(source.device), new_group(), [output]
-        stock = [pool.empty(output.shape, output.dtype).zero_() for _ in range(STOCK)]
+        shape, flat, ours = [output.numel()], output.view(-1), slice(rank * nbytes, (rank + 1) * nbytes)
+        stock = [pool.empty(shape, torch.uint8).fill_(255) for _ in range(STOCK)]
         while stock:
-            stock.pop()[rank] = source
+            stock.pop()[ours] = source
 
         def call():
-            rows = pool.empty(output.shape, output.dtype)
-            latest[0] = rows if in_place else output
-            dist.all_gather_into_tensor(latest[0].view(-1), rows[rank], group=group)
+            buffer = pool.empty(shape, torch.uint8)
+            latest[0] = buffer if in_place else flat
+            dist.all_gather_into_tensor(latest[0], buffer[ours], group=group)
 
-        return call, lambda: latest[0]
+        return call, lambda: latest[0].view_as(output)
 
-    rank, whole = dist.get_rank(), 2 * len(source)
+    rank, nbytes = dist.get_rank(), len(source)
     yield PLAIN, lambda: [row.copy_(source) for row in output], None
     yield "closeranks, in place as under FSDP2", *from_pool(in_place=True)
     yield "closeranks, input in symmetric memory", *from_pool(in_place=False)
-    yield "closeranks, any tensors, in one chunk", staged(buffer_bytes=whole), lambda: output
+    yield "closeranks, any tensors, in one chunk", staged(buffer_bytes=2 * nbytes), lambda: output
     yield "closeranks, any tensors", staged(), lambda: output
     yield "torch's symmetric memory", torchs_gather(output, source), lambda: output
 
@@ -96,14 +116,15 @@ def rank_main(rank, size, folder, megabytes):
     output, times = source.repeat(size, 1), {}
     for name, call, result in contenders(output, source):
         output.zero_()
-        slowest(call)
+        in_a_loop(call, 3)
+        repeats = max(int(ROUND_SECONDS / in_a_loop(call, 10)), 5)
         assert result is None or all(row.eq(peer).all() for peer, row in enumerate(result())), name
-        times[name] = statistics.median(slowest(call) for _ in range(ROUNDS))
+        ways = partial(in_a_loop, call, repeats), partial(queued_ahead, call)
+        times[name] = [statistics.median(way() for _ in range(ROUNDS)) for way in ways]
         if rank == 0:
-            print(
-                f"| {size} | {name} | {times[name] * 1e3:.2f} | {times[name] / times[PLAIN]:.2f} |",
-                flush=True,
-            )
+            pairs = zip(times[name], times[PLAIN], strict=True)
+            shown = " | ".join(f"{ours * 1e3:.2f} | {ours / plain:.2f}" for ours, plain in pairs)
+            print(f"| {size} | {name} | {shown} |", flush=True)
     dist.barrier()
     dist.destroy_process_group()
 
@@ -114,7 +135,8 @@ def main():
     parser.add_argument("--megabytes", type=int, default=128, help="for each rank")
     arguments = parser.parse_args()
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-    print("| Ranks | All-gather | ms | Against plain copies |\n|---|---|---|---|", flush=True)
+    print("| Ranks | All-gather | In a loop, ms | Against plain | Queued ahead, ms | Against plain |")
+    print("|---" * 6 + "|", flush=True)
     for size in arguments.ranks:
         with tempfile.TemporaryDirectory() as folder:
             torch.multiprocessing.start_processes(
