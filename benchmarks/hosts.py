@@ -44,9 +44,10 @@ def main() -> None:
         job.allow(0)
         for node in range(4):
             job.start(node)
+        offers = 0
         for loss in range(args.losses):
             step = 4 * (loss + 1)
-            job.wait_for("spare_host_ready", loss + 1)
+            job.wait_for("spare_host_ready", offers + 1)
             job.run_to(step)
             victim = job.holder(1 + loss % 2)
             if args.coordinator:
@@ -64,6 +65,7 @@ def main() -> None:
                 f"{recovery['time'] - began:.2f} s, next commit after {max(again) - began:.2f} s; "
                 f"{recovery['repeated_steps']} steps repeated"
             )
+            offers = len(job.events("spare_host_ready"))
             victim.signal_all(signal.SIGCONT)
     move = time_to_move(size)
     print(f"target: {TIMEOUT:g} s + 1 s + {move:.2f} s to move the state = {TIMEOUT + 1 + move:.2f} s")

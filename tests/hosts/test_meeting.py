@@ -1,12 +1,18 @@
 """How hosts find each other, and who is turned away."""
 
+import asyncio
 import json
+import socket
+import time
+from types import SimpleNamespace
 
 import pytest
 
 from closeranks.launcher.config import LaunchError
 from closeranks.launcher.hosts import rendezvous
-from closeranks.launcher.hosts.frames import differences
+from closeranks.launcher.hosts.frames import Hello, differences
+from closeranks.launcher.hosts.line import Line
+from closeranks.launcher.tasks import until
 from tests.hosts.harness import Job
 from tests.hosts.network import Etcd
 
@@ -114,3 +120,23 @@ def test_bad_flags_are_named(flags, words):
 def test_bad_sizes_are_named(value, words):
     with pytest.raises(LaunchError, match=words):
         rendezvous.node_count(value, standalone=False)
+
+
+def test_an_agent_keeps_looking_for_a_successor_while_a_frozen_coordinator_accepts_connections():
+    looks = []
+
+    async def connect_and_count():
+        async def locate():
+            looks.append(time.monotonic())
+            return frozen.getsockname()
+
+        listener = SimpleNamespace(hello=lambda: Hello("a", {}), unreachable=tuple)
+        line = Line(listener, locate, timeout=2000, interval=0.02)
+        line.silence = 2000
+        running = asyncio.create_task(line.run())
+        await until(lambda: len(looks) >= 20, 20)
+        running.cancel()
+
+    with socket.create_server(("127.0.0.1", 0)) as frozen:
+        asyncio.run(connect_and_count())
+    assert len(looks) >= 20

@@ -52,7 +52,8 @@ class Line:
         self.is_refused = False
         """The coordinator's host answers, but nothing listens there."""
         self._listener, self._locate = listener, locate
-        self._timeout, self._interval = timeout, interval
+        self._interval = interval
+        self._patience = max(timeout / 2, 2 * interval)
         self._connection: _Connection | None = None
         self._address: HostPort | None = None
         self._connected_at = 0.0
@@ -93,12 +94,13 @@ class Line:
     @property
     def _is_stuck(self) -> bool:
         """After an outage TCP backs off for longer than a timeout, where a new connection works at once."""
-        patience = max(self._timeout / 2, 2 * self._interval)
-        return self._connection is None or min(self.silence, time.monotonic() - self._connected_at) > patience
+        waited = min(self.silence, time.monotonic() - self._connected_at)
+        return self._connection is None or waited > self._patience
 
     async def _keep_connected(self) -> None:
         while True:
-            if self._is_stuck or self.uplink.in_doubt:
+            # A new connection proves nothing: the kernel of a frozen coordinator still accepts one.
+            if self._connection is None or self.silence > self._patience or self.uplink.in_doubt:
                 address = await self._locate() or self._address
                 if address is not None and (self._is_stuck or address != self._address):
                     self._address = address
