@@ -15,15 +15,21 @@ from tests.soak.live import LiveJob, SoakError
 _ALLOWED_GROWTH = {"descriptors": 8, "threads": 6, "shared mappings": 6}
 _ALLOWED_GROWTH |= dict.fromkeys(("resident MB", "heap MB", "shared MB", "tensor MB"), 24)
 """For pools that fill when they are first needed: snapshot generations, helper threads, the allocator's."""
+_PER_BLOCKED_BUILD = {"descriptors": 14, "threads": 2, "shared mappings": 3}
+"""A communicator whose member is killed while it is being made holds up to these until its timeout."""
 _START_SECONDS = 180
 _SETTLE_SECONDS = 1.0
 """Abandoned communicators are freed in the background."""
 
 
-def _is_leak(setting, who, what, growth):
-    if setting.gpu and (who, what) == ("worker", "resident MB"):
-        return False  # It rises for a while with no more in use, as NCCL's large callocs move to reused heap.
-    return growth > _ALLOWED_GROWTH.get(what, float("inf"))
+def _leaks(setting, growth):
+    builds = max(0, growth["worker", "blocked builds"])
+    allowed = {(who, what): n for who in ("worker", "agent") for what, n in _ALLOWED_GROWTH.items()}
+    for what, each in _PER_BLOCKED_BUILD.items():
+        allowed["worker", what] += builds * each
+    if setting.gpu:  # It rises for a while with no more in use, as NCCL's large callocs move to reused heap.
+        del allowed["worker", "resident MB"]
+    return [f"{who} +{n} {what}" for (who, what), n in growth.items() if n > allowed.get((who, what), n)]
 
 
 class Striker:
@@ -145,9 +151,7 @@ def soak(folder, setting, *, faults, seed, seconds=float("inf"), patience=60):
 
         def measure():
             growth.update({key: now - early[key] for key, now in usage().items()})
-            return [
-                f"{who} +{n} {what}" for (who, what), n in growth.items() if _is_leak(setting, who, what, n)
-            ]
+            return _leaks(setting, growth)
 
         strike_until(0.2)
         time.sleep(_SETTLE_SECONDS)

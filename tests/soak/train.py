@@ -7,6 +7,8 @@ import hashlib
 import json
 import os
 import signal
+import sys
+import traceback
 from pathlib import Path
 
 import torch
@@ -16,6 +18,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.utils.data import DataLoader, DistributedSampler
 
 import closeranks as cr
+from closeranks.backend import kinds
 
 parser = argparse.ArgumentParser()
 parser.add_argument("layout", choices=["ddp", "fsdp", "grid"])
@@ -47,7 +50,10 @@ def report_memory():
     if job.device.type == "cuda":
         free, total = torch.cuda.mem_get_info()
         sizes |= {"tensor MB": torch.cuda.memory_reserved(), "whole GPU MB": total - free}
-    (draft := folder / f"memory{job.rank}.new").write_text(json.dumps({k: n >> 20 for k, n in sizes.items()}))
+    calls = [frame.f_code for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top)]
+    report = {name: size >> 20 for name, size in sizes.items()}
+    report["blocked builds"] = calls.count(kinds.build.__code__)
+    (draft := folder / f"memory{job.rank}.new").write_text(json.dumps(report))
     draft.replace(folder / f"memory{job.rank}")
 
 
