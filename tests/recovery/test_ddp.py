@@ -139,7 +139,8 @@ def test_torchs_own_groups_give_the_same_samples_and_no_recovery(calm, tmp_path)
 )
 def test_loaders_and_a_gradient_scaler_that_overflows(data, tmp_path):
     arguments = ["--steps=16", "--scaler", "--no-snapshots", *data]
-    faults = [kill(1, "clipped", 2), kill(0, "clipped", 5), kill(2, "after_sgd", 6), kill(1, "vote", 11)]
+    faults = [kill(2, "forward", 0), kill(1, "clipped", 2), kill(0, "clipped", 5)]
+    faults += [kill(2, "after_sgd", 6), kill(1, "vote", 11)]
     rough = launch(tmp_path / "rough", "ddp.py", *arguments, faults=faults)
     assert rough.results() == launch(tmp_path / "calm", "ddp.py", *arguments, spares=0).results()
 

@@ -83,7 +83,7 @@ class GuardedLoop(Loop):
         self._failures_at_begin = self._failures_at_commit = 0
         self._pause: tuple[str, Chance] | None = None
         self._is_drawing = False
-        self._is_closing = self._has_left = False
+        self._is_closing = self._has_left = self._is_restored = False
 
     def open(self, hooks: ExitStack) -> None:
         network = self._network
@@ -120,9 +120,12 @@ class GuardedLoop(Loop):
         return agreed
 
     def _digest(self) -> int:
-        """A peer's state stands in for a lost rank's only while these agree."""
+        """A peer's state stands in for a lost rank's only while these agree.
+
+        State that was just restored can be spelled differently until it has been used, as 1024 for 1024.0.
+        """
         assert self._progress.start is not None
-        return self._progress.start.digest() if self.state.is_replicated else 0
+        return self._progress.start.digest() if self.state.is_replicated and not self._is_restored else 0
 
     def _exchange(self, motion: Motion, bits: int) -> int:
         seat, recorder = self._seat, self._network.recorder
@@ -147,7 +150,7 @@ class GuardedLoop(Loop):
         self._agreed = self._vote(Motion(Question.OPEN, self._progress.reached, 0, self._digest()), wishes)
 
     def _recover(self, *, closing: bool) -> None:
-        self.step = None
+        self.step, self._is_restored = None, True
         self._clean_up()
         plan = recover(self._seat, self._progress, self._confirm, closing=closing)
         self.index, self._is_closing = plan.step, plan.closing
@@ -318,7 +321,7 @@ class GuardedLoop(Loop):
         assert self._voted is not None
         now = progress.now()
         holding = self._habits.judge(self._voted, now, was_cut=network.failures > self._failures_at_commit)
-        self.index += 1
+        self.index, self._is_restored = self.index + 1, False
         progress.arrive(self.index, now, holding)
         self._gradients.step_ended()
 
