@@ -26,7 +26,6 @@ from closeranks.control import environment
 from closeranks.control.messages import Vacate
 from closeranks.membership.messages import Closed, Holding, Plan, Running, Verdict
 from closeranks.membership.planning import attempt_of
-from closeranks.recorder import COMMIT
 from closeranks.recorder.sites import users_frame
 from closeranks.state.digests import DigestLog
 from closeranks.state.entries import OptimizerEntry
@@ -47,7 +46,8 @@ from closeranks.training.safekeeping import Safekeeping
 from closeranks.training.saving import STOPPED
 from closeranks.training.seat import Seat
 from closeranks.training.step import Stage, Step
-from closeranks.training.votes import DisagreementError, Motion, Question, Wish
+from closeranks.training.voter import Voter
+from closeranks.training.votes import Question, Wish
 
 
 class GuardedLoop(Loop):
@@ -76,14 +76,14 @@ class GuardedLoop(Loop):
         self._chaos = chaos.Chaos(seat.rank, seat.world_size)
         folder = os.environ.get(environment.DIGEST_DIR)
         self._digests = DigestLog(Path(folder), seat.rank) if folder else None
-        self._votes = self._network.recorder.declare_group("votes", "world", range(seat.world_size))
+        self._voter = Voter(seat, self._progress)
         self._agreed = Wish.NONE
         self._voted: Own | None = None
         self._modes_at_commit = b""
         self._failures_at_begin = self._failures_at_commit = 0
         self._pause: tuple[str, Chance] | None = None
         self._is_drawing = False
-        self._is_closing = self._has_left = self._is_restored = False
+        self._is_closing = self._has_left = False
 
     def open(self, hooks: ExitStack) -> None:
         network = self._network
@@ -114,43 +114,16 @@ class GuardedLoop(Loop):
         self._keeper.abandon()
         self._gradients.forget()
 
-    def _vote(self, motion: Motion, wishes: Wish = Wish.NONE) -> Wish:
-        agreed = Wish(self._exchange(motion, wishes | self._habits.known))
-        self._habits.learn(agreed)
-        return agreed
-
-    def _digest(self) -> int:
-        """A peer's state stands in for a lost rank's only while these agree.
-
-        State that was just restored can be spelled differently until it has been used, as 1024 for 1024.0.
-        """
-        assert self._progress.start is not None
-        return self._progress.start.digest() if self.state.is_replicated and not self._is_restored else 0
-
-    def _exchange(self, motion: Motion, bits: int) -> int:
-        seat, recorder = self._seat, self._network.recorder
-        self._network.check()
-        token = recorder.begin(self._votes, COMMIT)
-        try:
-            agreed = self._mirror.vote(motion, bits)
-        except DisagreementError as error:
-            seat.end_job(str(error))
-        except FaultError:
-            recorder.fail(token)
-            raise
-        recorder.finish(token)
-        return agreed
-
     def poll(self, bits: int) -> int:
-        return self._exchange(Motion(Question.POLL, self.index), bits)
+        return self._voter.poll(self.index, bits)
 
     def _confirm(self, plan: Plan | None = None) -> None:
         must_leave = self._has_left and plan is not None and not plan.closing
         wishes = self._keeper.wishes() | (Wish.YIELD if must_leave else Wish.NONE)
-        self._agreed = self._vote(Motion(Question.OPEN, self._progress.reached, 0, self._digest()), wishes)
+        self._agreed = self._voter.vote(Question.OPEN, self._progress.reached, wishes=wishes)
 
     def _recover(self, *, closing: bool) -> None:
-        self.step, self._is_restored = None, True
+        self.step, self._progress.is_restored = None, True
         self._clean_up()
         plan = recover(self._seat, self._progress, self._confirm, closing=closing)
         self.index, self._is_closing = plan.step, plan.closing
@@ -194,7 +167,7 @@ class GuardedLoop(Loop):
         self._note_digests()
         self._keeper.step_begins(self.index, self._progress.small, self._agreed)
         if self._agreed & Wish.YIELD:
-            self._vote(Motion(Question.YIELD, self.index))
+            self._voter.vote(Question.YIELD, self.index)
             if vacate := self._seat.client.latest(Vacate):
                 self._seat.leave(vacate.reason)
             if self._has_left:
@@ -208,7 +181,7 @@ class GuardedLoop(Loop):
     def _close(self) -> None:
         self.saver.finish(self.index, (lambda: self._progress.small) if self.is_over else None)
         self._note_digests()
-        self._vote(Motion(Question.CLOSE, self.index))
+        self._voter.vote(Question.CLOSE, self.index)
         self._seat.client.send(Closed())
 
     def begin(self, attempt: int = 0) -> Step:
@@ -249,20 +222,15 @@ class GuardedLoop(Loop):
         self._chaos.reach(chaos.Moment.BEFORE_VOTE)
         wishes = self._keeper.wishes() | (Wish.YIELD if self._seat.client.latest(Vacate) else Wish.NONE)
         try:
-            self._agreed = self._vote(
-                Motion(Question.COMMIT, step.index, step.attempt, self._digest()), wishes
-            )
+            self._agreed = self._voter.vote(Question.COMMIT, step.index, step.attempt, wishes)
         except FaultError:
             if self._seat.ask(Verdict, lambda: progress.standing(voting=True)).reached <= step.index:
                 raise
         self._chaos.reach(chaos.Moment.AFTER_VOTE)
         step.committed, network.is_uncommitted = True, False
         progress.reached, progress.holding = step.index + 1, Holding.NOTHING
-        self._voted, self._modes_at_commit, self._failures_at_commit = (
-            own,
-            self.state.modes(),
-            network.failures,
-        )
+        self._voted, self._modes_at_commit = own, self.state.modes()
+        self._failures_at_commit = network.failures
         self._habits.committed()
         self._buffers.committed()
         network.lenient, network.verified = False, True
@@ -321,7 +289,7 @@ class GuardedLoop(Loop):
         assert self._voted is not None
         now = progress.now()
         holding = self._habits.judge(self._voted, now, was_cut=network.failures > self._failures_at_commit)
-        self.index, self._is_restored = self.index + 1, False
+        self.index, progress.is_restored = self.index + 1, False
         progress.arrive(self.index, now, holding)
         self._gradients.step_ended()
 

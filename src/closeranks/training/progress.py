@@ -29,6 +29,8 @@ class Progress:
     repeats_term: int = -1
     first: int = 0
     """The step at which this process began or resumed the job."""
+    is_restored: bool = False
+    """Whether no step has ended since the last recovery."""
 
     def record(self, step: int, own: Own, *, final: bool) -> None:
         self.records.write(step, msgspec.msgpack.encode(own), final=final)
@@ -49,6 +51,14 @@ class Progress:
     def small(self) -> Small:
         assert self.start is not None
         return self.start.small
+
+    def digest(self) -> int:
+        """A peer's state stands in for a lost rank's only while these agree.
+
+        State that was just restored can be spelled differently until it has been used, as 1024 for 1024.0.
+        """
+        assert self.start is not None
+        return self.start.digest() if self.state.is_replicated and not self.is_restored else 0
 
     def standing(self, *, voting: bool = False, closing: bool = False) -> Standing:
         habits = self.habits

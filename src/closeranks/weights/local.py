@@ -1,6 +1,5 @@
 """A caller's state dict, as plain local tensors that each know their place in a whole one."""
 
-import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from closeranks._compat import bulk_tensors
+from closeranks._compat.dtensors import is_dtensor
 
 from . import shards
 from .errors import Mismatch
@@ -38,11 +38,6 @@ def renamed(rename: Rename | None, key: str) -> str | None:
     return rename.get(key, key) if isinstance(rename, Mapping) else rename(key)
 
 
-def _is_dtensor(value: Any) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")  # slow to import, and there if a DTensor is
-    return module is not None and isinstance(value, module.DTensor)
-
-
 class LocalState:
     """What ``unpack`` found in a state dict. It holds no tensor, and serves while the form is the same."""
 
@@ -51,7 +46,7 @@ class LocalState:
         if problems:
             raise Mismatch(problems)
         self._keys = keys
-        self._specs = {index: _spec(value) for index, value in enumerate(values) if _is_dtensor(value)}
+        self._specs = {index: _spec(value) for index, value in enumerate(values) if is_dtensor(value)}
         tensors = self._unwrap(values)
         self._same_metadata = bulk_tensors.same_metadata(tensors)
         self._pointers = list(map(torch.Tensor.data_ptr, tensors))
@@ -72,7 +67,7 @@ class LocalState:
         """The local tensors, if all is as it was but for their values and addresses."""
         if keys != self._keys:
             return None
-        if any(not _is_dtensor(values[at]) or _spec(values[at]) != spec for at, spec in self._specs.items()):
+        if any(not is_dtensor(values[at]) or _spec(values[at]) != spec for at, spec in self._specs.items()):
             return None
         tensors = self._unwrap(values)
         if not self._same_metadata(*tensors):
@@ -140,7 +135,7 @@ def _aliases(pointers: list[int]) -> list[int]:
 
 
 def _unusable(value: Any) -> str | None:
-    if _is_dtensor(value):
+    if is_dtensor(value):
         if value.device_mesh.get_coordinate() is None:
             return "this rank is not in its mesh"
         for placement in value.placements:
