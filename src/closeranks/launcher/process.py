@@ -89,6 +89,7 @@ class Process:
         ]
         if pending:
             group = tail.groups[pending[0].group].description
+            group = "the default group" if group == "default_pg" else group
             detail += f" during {pending[0].op} #{pending[0].seq} on {group}"
         return Fault(
             cause=cause,
