@@ -176,7 +176,9 @@ def test_silence_counts_only_while_the_coordinator_itself_runs():
     assert job.uplinks["c"].lease_until < job.now
 
 
-@pytest.mark.parametrize(("unheard_for", "lost_after"), [(3, 0.8), (0, 3.7)], ids=["dead", "cut from etcd"])
+@pytest.mark.parametrize(
+    ("unheard_for", "lost_after"), [(3, 0.8), (0, 3.7), (20, 3.6)], ids=["dead", "cut from etcd", "an outage"]
+)
 def test_the_last_coordinators_host_is_lost_one_timeout_after_the_others_heard_it(unheard_for, lost_after):
     job = Clockwork(durable=True)
     job.hub.sure_until = job.now

@@ -112,6 +112,8 @@ class Hub:
         times = [members[host].orphaned_since if host in members else None for host in others]
         if others & seating.anchors() and None not in times:
             latest = max(time for time in times if time is not None)
+            if latest < -2 * self._timeout:  # So slow an election means an outage, from which all return.
+                return
             # If it has only just woken from a pause, it needs a moment to find this coordinator.
             last.heard = min(last.heard, latest + self.interval)
 

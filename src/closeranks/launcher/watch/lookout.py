@@ -39,6 +39,7 @@ class _Followed:
         self.traits = Traits()
         self.idle = 0.0
         self.reported_in = -1
+        self.seated_at: float | None = None
         self._stopwatch: Stopwatch | None = None
         self._progress: object = None
         self._first_step: int | None = None
@@ -52,6 +53,7 @@ class _Followed:
 
     def pulse(self, now: float, device: int | None, *, enlisted: bool) -> Pulse:
         process, stopwatch = self.process, self._stopwatch
+        self.seated_at = self.seated_at or now
         since, length = (stopwatch.cursor, stopwatch.step_length) if stopwatch else (0, 0)
         tail = process.ring.read(since=since, last=max(_MOST_RECORDS, 2 * length))
         pending = sum(r.outcome is Outcome.PENDING and r.term == tail.term for r in tail.records)
@@ -114,6 +116,9 @@ class Lookout:
                 is_current = term == self._agent.host.term
                 followed.activity = Activity.TRAINING if is_current else Activity.INTERRUPTED
             case Report(term):
+                if followed.activity is Activity.SET_UP and followed.seated_at is not None:
+                    # A host that joined later never saw the first set-up.
+                    self._set_up_seconds = max(self._set_up_seconds, time.monotonic() - followed.seated_at)
                 followed.activity, followed.reported_in = Activity.RECOVERING, term
             case Closed():
                 followed.activity = Activity.CLOSED
@@ -132,6 +137,8 @@ class Lookout:
         for followed in self._followed.values():
             if followed.activity is Activity.TRAINING:
                 followed.activity = Activity.INTERRUPTED
+            elif followed.activity is Activity.RECOVERING:  # It has been waiting for the others.
+                followed.idle = 0.0
 
     def look(self, now: float) -> bool:
         """Read the rings if that is due, and report. Returns whether some are left for another call."""
