@@ -189,10 +189,15 @@ def test_a_checkpoint_of_format_1_opens(tmp_path):
     ]
 
 
-def test_running_out_of_descriptors_is_not_taken_for_damage(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "error",
+    [OSError(errno.EMFILE, "Too many open files"), RuntimeError("DefaultCPUAllocator: Too many bytes")],
+    ids=["descriptors", "memory"],
+)
+def test_running_out_of_something_is_not_taken_for_damage(error, tmp_path, monkeypatch):
     def refuse(path):
-        raise OSError(errno.EMFILE, "Too many open files")
+        raise error
 
     monkeypatch.setattr(Path, "read_bytes", refuse)
-    with pytest.raises(OSError, match="Too many"):
+    with pytest.raises(type(error), match="Too many"):
         Reader(tmp_path / "step-00000001")

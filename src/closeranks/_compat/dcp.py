@@ -1,6 +1,7 @@
 """DCP's writer, driven without its collectives: a lost rank would leave those waiting."""
 
 import io
+import os
 from collections.abc import Mapping, Sequence
 from importlib import import_module
 from pathlib import Path
@@ -84,3 +85,5 @@ def write_metadata(
     ]
     nesting = {key: tuple(path) for key, path in paths.items()}
     filesystem.FileSystemWriter(folder).finish(metadata.Metadata(described, planner_data=nesting), [results])
+    with Path(folder, ".metadata").open("rb") as file:  # Before torch 2.16 it is synced before it is flushed.
+        os.fsync(file.fileno())

@@ -46,7 +46,8 @@ class Reader:
         try:
             yield
         except Exception as error:
-            if isinstance(error, MemoryError) or getattr(error, "errno", None) in _NOT_DAMAGE:
+            lacks_memory = isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error)
+            if lacks_memory or getattr(error, "errno", None) in _NOT_DAMAGE:
                 raise
             reason = error.strerror if isinstance(error, OSError) else str(error).split("\n")[0][:120]
             raise DamagedError(f"checkpoint {self.path} is damaged ({name}: {reason})") from error
