@@ -46,6 +46,8 @@ class Network:
         """Why the term is over, if it is."""
         self.failures = 0
         """How many operations have failed so far."""
+        self.earlier_failures = 0
+        """How many of those belong to earlier terms."""
         self.lenient = False
         self.verified = False
         """What new work is; see `Work`."""
@@ -118,6 +120,7 @@ class Network:
             if term < self._fenced_below:
                 raise FaultError(f"term {term} is over")
             self.term, self.store, self.fault = term, store, None
+            self.earlier_failures = self.failures
             self._builds.clear()
         self.recorder.enter_term(term)
         for link in list(self.links.values()):

@@ -12,22 +12,12 @@ It may block while the answer is unknown. False is final for that publisher, whi
 """
 
 
-class StepWatch:
-    """Code below `with step:` also runs after a fault, when the weights may not be those of the step."""
+def is_step_spoiled() -> bool:
+    """Whether a fault came before the commit, or failed a later collective, such as ZeRO-1's gather.
 
-    def __init__(self) -> None:
-        network = current_network()
-        self._failures = 0 if network is None else network.failures
-        self._spoiled_term: int | None = None
-
-    def is_spoiled(self) -> bool:
-        """Whether a fault came before the commit, or failed a later collective, such as ZeRO-1's gather."""
-        network = current_network()
-        if network is None or not network.recoverable:
-            return False
-        before, self._failures = self._failures, network.failures
-        is_cut_short = network.is_uncommitted or self._failures > before or self._spoiled_term == network.term
-        if network.fault is None or not is_cut_short:
-            return False
-        self._spoiled_term = network.term
-        return True
+    Code below `with step:` also runs after a fault, when the weights may not be those of the step.
+    """
+    network = current_network()
+    if network is None or not network.recoverable or network.fault is None:
+        return False
+    return network.is_uncommitted or network.failures > network.earlier_failures

@@ -86,7 +86,6 @@ class Publisher:
         self._layout: SnapshotLayout | None = None
         self._claim: tuple[Record, int] | None = None
         self._newest: int | None = None
-        self._steps = fence.StepWatch()
         self._superseded = self._closed = False
         secret = secrets.token_hex(32) if token is None else token
         self._channel_token = secret if token is None else None
@@ -131,7 +130,7 @@ class Publisher:
             layout.fill(memory, tensors, self._crew)
             self._check_fence()
             # Asked after the copy, which waits for the device and so for whatever a fault left there.
-            if self._steps.is_spoiled():
+            if fence.is_step_spoiled():
                 self._shelf.put_back(memory)
             else:
                 self._shelf.offer(number, memory, layout)
