@@ -69,10 +69,11 @@ class GlooCalls:
         return call
 
     def _is_pair_sum(self, op: Operation) -> bool:
+        """Both ranks must answer alike, so strides have no say."""
         if self._size != 2 or op.kind is not Kind.ALL_REDUCE or op.reduction_name != "sum":
             return False
         mine = op.inputs[0]
-        is_plain = mine.layout is torch.strided and mine.dtype in _SUMMED_BY_A_PAIR and mine.is_contiguous()
+        is_plain = mine.layout is torch.strided and mine.dtype in _SUMMED_BY_A_PAIR
         return is_plain and len(op.inputs) == 1 and 0 < mine.nbytes <= _PAIR_BYTES
 
     def _pair_sum(self, tensor: Tensor, timeout: timedelta, *, is_lenient: bool) -> Call:
@@ -81,12 +82,13 @@ class GlooCalls:
         Before the commit the caller's own tensor may be sent: whatever an abandoned call goes on sending
         reaches a step that will never commit.
         """
-        mine = tensor if tensor.dim() == 1 else tensor.detach().view(-1)
-        sent = mine if is_lenient and mine.nbytes >= _LENT_BYTES else mine.detach().clone()
+        is_lent = is_lenient and tensor.nbytes >= _LENT_BYTES and tensor.dim() == 1 and tensor.is_contiguous()
+        mine = tensor if is_lent else tensor.detach().clone(memory_format=torch.contiguous_format).view(-1)
         theirs = torch.empty_like(mine)
-        terms, counts = ((theirs, mine), [len(mine), 0]) if self._rank else ((mine, theirs), [0, len(mine)])
-        handle = self._gloo.alltoall_base(theirs, sent, counts, counts, _exchange_options(timeout))
-        return Call([handle], partial(torch.add, *terms, out=mine))
+        counts = [len(mine), 0] if self._rank else [0, len(mine)]
+        handle = self._gloo.alltoall_base(theirs, mine, counts, counts, _exchange_options(timeout))
+        terms = (mine, theirs) if is_lent else (mine.view(tensor.shape), theirs.view(tensor.shape))
+        return Call([handle], partial(torch.add, *terms[:: -1 if self._rank else 1], out=tensor))
 
     def _each(self, calls: Sequence[Call]) -> Call:
         handles = [handle for call in calls for handle in call.handles]
