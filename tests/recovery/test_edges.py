@@ -7,8 +7,13 @@ from tests.recovery.harness import Run, kill, launch
 
 @pytest.mark.parametrize(
     ("data", "false_breaks"),
-    [("generator", [kill(1, "start", 7), kill(1, "updated", 9)]), ("dataset", []), ("stateful", [])],
-    ids=["generator", "dataset", "stateful"],
+    [
+        ("generator", [kill(1, "start", 7), kill(1, "updated", 9)]),
+        ("dataset", []),
+        ("stateful", []),
+        ("curriculum", []),
+    ],
+    ids=["generator", "dataset", "stateful", "curriculum"],
 )
 def test_frozen_layers_kept_groups_and_the_loaders_own_state(data, false_breaks, tmp_path):
     calm = launch(tmp_path / "calm", "edges.py", data, ranks=2, spares=0)

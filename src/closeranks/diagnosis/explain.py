@@ -102,7 +102,8 @@ class Explainer:
         behind = self.waits.queues.keys() - told - finding.culprits
         if behind and finding.verdict not in ("healthy", "unknown"):
             who = subject(behind) if len(behind) <= 32 else f"{len(behind):,} more ranks"
-            sentences.append(f"{who} {agree(behind, 'is', 'are')} stuck behind them.")
+            ahead = agree(told | finding.culprits, "it", "them")
+            sentences.append(f"{who} {agree(behind, 'is', 'are')} stuck behind {ahead}.")
         victims = (rank for rank, ending in self.job.endings.items() if has_failed(ending))
         for rank in sorted(set(victims) - finding.culprits)[:1] if finding.verdict != "healthy" else ():
             sentences.append(f"As a result, rank {rank} {wording.ending_text(self.job.endings[rank])}.")

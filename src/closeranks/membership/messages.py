@@ -74,6 +74,8 @@ class Standing(Struct, frozen=True, kw_only=True, omit_defaults=True):
     repeats_term: int = -1
     closing: bool = False
     """It left the loop at `reached`."""
+    must_repeat: bool = False
+    """It left the loop in a step whose work it has lost, so the loop is not over whatever the others say."""
 
 
 # From a worker to its host. The ones with a term, and Closed and Fatal, go on to the coordinator.

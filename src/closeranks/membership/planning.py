@@ -51,6 +51,7 @@ def plan(term: int, standings: Mapping[int, Standing]) -> Plan:
     there = [standing for standing in everyone if standing.reached == step]
     # A rank whose step was cut short may have left the loop for a value that it never got.
     closing = any(s.closing for s in [s for s in there if s.holding is Holding.WHOLE] or there)
+    closing = closing and not any(standing.must_repeat for standing in there)
     mirrored = max((s.mirrored for s in everyone if s.mirrored is not None), default=None)
     return Plan(
         term=term,

@@ -20,6 +20,7 @@ from torch.optim import Optimizer
 from closeranks._compat.dtensors import local_of, shards_of
 from closeranks._compat.optimizers import holder_of_state, load_exactly, note_stepped
 from closeranks.state import codec
+from closeranks.state.feed import Feed
 from closeranks.state.layouts import dense, memory_of
 from closeranks.state.unlisted import UnlistedBuffers
 
@@ -112,16 +113,18 @@ class Entry:
 
 
 class FedEntry(Entry):
-    """The very object that is `data=`. Its state is saved with the place in the data."""
+    """The very object that is `data=`. What drawing changes in it is saved with the place in the data."""
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: Any, feed: Feed) -> None:
         super().__init__(value, replicated=False, is_bulk=False)
+        self._feed = feed
 
     def small(self) -> Any:
-        return None
+        return self._feed.steered_state()
 
     def restore_small(self, small: Any) -> None:
-        pass
+        if small is not None:
+            self._feed.steer(small)
 
 
 def _is_small_part(value: Any) -> bool:

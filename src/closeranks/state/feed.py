@@ -86,6 +86,7 @@ class Feed:
         self._next_step = 0
         self._draws: dict[int, Draw] = {}
         self._protected_parts: list[Any] = []
+        self._is_steered = False
         self._generators = self._find_generators()
         # Asking a DataLoader for its state would start its first pass.
         saved = None if isinstance(data, DataLoader) else self._saved()
@@ -96,6 +97,23 @@ class Feed:
         if value is not self._data and any(value is part for part in self._parts()):
             self._protected_parts.append(value)
         return value is self._data
+
+    def steered_state(self) -> Any:
+        """The state of `data=`, once the script itself has changed it, as a curriculum does. Else None.
+
+        Until then it is left alone, since loading a state makes many loaders start over.
+        """
+        if isinstance(self._data, DataLoader):
+            return None
+        state = self._data.state_dict()
+        drawn = self._head.after.loader if self._head and self._head.after else self._untouched[1]
+        self._is_steered = self._is_steered or codec.to_bytes(state) != drawn
+        return state if self._is_steered else None
+
+    def steer(self, state: Any) -> None:
+        if not isinstance(self._data, DataLoader):
+            self._is_steered = True
+            self._data.load_state_dict(state)
 
     def generator_states(self) -> list[bytes]:
         """Of the generators that the loader, its samplers and its dataset hold."""
@@ -122,8 +140,12 @@ class Feed:
         if draw.generators is not None:
             draw.generators.restore(self._device)
         self.restore_generators(draw.loaders_generators)
-        for part, saved in zip(self._protected_parts, draw.parts, strict=True):
-            part.load_state_dict(codec.from_bytes(saved, self._device))
+        parts = list(zip(self._protected_parts, draw.parts, strict=True))
+        if self._is_steered and (after := draw.position.after) and after.loader:
+            parts.append((self._data, after.loader))
+        for part, saved in parts:
+            if codec.to_bytes(part.state_dict()) != saved:
+                part.load_state_dict(codec.from_bytes(saved, self._device))
 
     def _draw_next(self) -> Draw:
         batches, epochs, generators = [], [], None
@@ -154,7 +176,7 @@ class Feed:
         head = self._head
         if head is None:
             return _END
-        before = head.after or _Saved(None, self._stream)
+        before = self._saved() if self._is_steered else head.after or _Saved(None, self._stream)
         with self._on_stream():
             batch = next(self._iterator, _END)
         if batch is not _END:

@@ -213,7 +213,7 @@ def _entries(state: Mapping[str, Any], replicas: set[int], feed: Feed | None) ->
     )
     for name, (value, declared) in given.items():
         if feed is not None and feed.takes_over(value):
-            entries[name] = FedEntry(value)
+            entries[name] = FedEntry(value, feed)
         elif name not in entries:
             _, tensors = codec.flatten({name: value.state_dict()})
             is_bulk = declared is False or sum(tensor.nbytes for tensor in tensors) > SMALL_BYTES

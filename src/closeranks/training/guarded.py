@@ -122,11 +122,12 @@ class GuardedLoop(Loop):
         wishes = self._keeper.wishes() | (Wish.YIELD if must_leave else Wish.NONE)
         self._agreed = self._voter.vote(Question.OPEN, self._progress.reached, wishes=wishes)
 
-    def _recover(self, *, closing: bool) -> None:
+    def _recover(self) -> None:
         self.step, self._progress.is_restored = None, True
         self._clean_up()
-        plan = recover(self._seat, self._progress, self._confirm, closing=closing)
-        self.index, self._is_closing = plan.step, plan.closing
+        plan = recover(self._seat, self._progress, self._confirm)
+        self.index = plan.step
+        self._is_closing = plan.closing or self.is_over
 
     def _clean_up(self) -> None:
         """Drop what a step that ended early has left in the model."""
@@ -144,7 +145,7 @@ class GuardedLoop(Loop):
     def has_next(self) -> bool:
         while True:
             if self._network.fault is not None:
-                self._recover(closing=self._is_closing)
+                self._recover()
             try:
                 if self._is_closing or self.is_over:
                     self._close()
@@ -298,15 +299,15 @@ class GuardedLoop(Loop):
             return  # The process is on its way out. If it exits with status 0, the agent closes the loop.
         is_above_block = step._stage is Stage.YIELDED
         self._network.lenient, self._network.verified = False, True
-        # What this rank did in the step would be lost. It can no longer do it again, but a replacement can.
         must_repeat = self._has_begun_work() if is_above_block else not step.committed
         self.end(step)
         left_at, self._has_left = self.index, True
+        self._progress.must_repeat, self._progress.ends_at = must_repeat, None if must_repeat else left_at
         while True:
             if self._network.fault is not None:
                 if is_above_block:
                     self._undo()
-                self._recover(closing=not must_repeat)
+                self._recover()
                 if not self._is_closing and not self._agreed & Wish.STOP:
                     with suppress(FaultError):  # The others wait there, so that this taints no step.
                         self._between_steps()

@@ -31,6 +31,10 @@ class Progress:
     """The step at which this process began or resumed the job."""
     is_restored: bool = False
     """Whether no step has ended since the last recovery."""
+    ends_at: int | None = None
+    """The step before which the script left its loop, here or by the last plan."""
+    must_repeat: bool = False
+    """The script left its loop in a step that it meant to count, and only a replacement can do that again."""
 
     def record(self, step: int, own: Own, *, final: bool) -> None:
         self.records.write(step, msgspec.msgpack.encode(own), final=final)
@@ -60,7 +64,7 @@ class Progress:
         assert self.start is not None
         return self.start.digest() if self.state.is_replicated and not self.is_restored else 0
 
-    def standing(self, *, voting: bool = False, closing: bool = False) -> Standing:
+    def standing(self, *, voting: bool = False) -> Standing:
         habits = self.habits
         return Standing(
             reached=self.reached,
@@ -76,5 +80,6 @@ class Progress:
             begun=self.records.begun(),
             repeats=self.repeats,
             repeats_term=self.repeats_term,
-            closing=closing,
+            closing=self.reached == self.ends_at,
+            must_repeat=self.must_repeat,
         )

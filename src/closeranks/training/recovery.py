@@ -29,18 +29,17 @@ class _Stopwatch:
         self._last = now
 
 
-def recover(seat: Seat, progress: Progress, confirm: Callable[[Plan], None], *, closing: bool) -> Plan:
+def recover(seat: Seat, progress: Progress, confirm: Callable[[Plan], None]) -> Plan:
     """Returns when every rank stands at the start of the plan's step. Another fault only starts it again.
 
-    `confirm` is the vote that proves it. `closing` says that this rank has left the loop.
+    `confirm` is the vote that proves it.
     """
     is_newcomer = progress.reached < 0
     watch = _Stopwatch(seat.seated_at if is_newcomer else time.monotonic())
     if is_newcomer:
         watch.lap("set-up")
-    ends = {progress.reached} if closing else set()
     while True:
-        plan = seat.ask(Plan, lambda: progress.standing(closing=progress.reached in ends))
+        plan = seat.ask(Plan, progress.standing)
         watch.lap("agreement")
         try:
             seat.begin_term(plan.term)
@@ -49,8 +48,7 @@ def recover(seat: Seat, progress: Progress, confirm: Callable[[Plan], None], *, 
                 torch.accelerator.synchronize()
                 _prove_device_communicator(seat)
             _restore(seat, progress, plan, watch)
-            if plan.closing:  # Those that know it first-hand may be lost next.
-                ends.add(plan.step)
+            progress.ends_at = plan.step if plan.closing else None
             confirm(plan)
         except FaultError:
             continue

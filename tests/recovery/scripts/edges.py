@@ -28,6 +28,24 @@ class Stream(IterableDataset):
         self.position = state["position"]
 
 
+class Curriculum:
+    """The script steers it."""
+
+    def __init__(self):
+        self.drawn, self.level = 0, 1.0
+
+    def __iter__(self):
+        for _ in range(20):
+            self.drawn += 1
+            yield samples[:4] * self.drawn * self.level
+
+    def state_dict(self):
+        return dict(vars(self))
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
 job = cr.init()
 saboteur.seed(job.rank)
 world = job.groups.world
@@ -45,6 +63,8 @@ if sys.argv[1] == "generator":
 elif sys.argv[1] == "dataset":
     loader = DataLoader(Stream(), None, generator=shared)
     state["dataset"] = loader.dataset
+elif sys.argv[1] == "curriculum":
+    loader = state["loader"] = Curriculum()
 else:
     from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -65,8 +85,10 @@ for step in job.steps(state=state, data=loader):
         if step.index == 2:
             net[0].requires_grad_(False)
         group["lr"] = 0.01 * (step.index + 1)
+        if sys.argv[1] == "curriculum":
+            loader.level *= 0.9
         optimizer.zero_grad()
-        noise = torch.rand((), generator=shared)
+        noise = 0 if sys.argv[1] == "curriculum" else torch.rand((), generator=shared)
         saboteur.in_backward(model(step.batch + noise)).square().mean().backward()
         optimizer.step()
         saboteur.reach("updated")

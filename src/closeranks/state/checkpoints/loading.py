@@ -8,7 +8,7 @@ from closeranks.state.checkpoints.documents import Part
 from closeranks.state.checkpoints.reading import Reader
 from closeranks.state.checkpoints.resharding import Resharder
 from closeranks.state.generators import Generators
-from closeranks.state.protected import ProtectedState, Small
+from closeranks.state.protected import Own, ProtectedState, Small
 
 
 def load(
@@ -25,7 +25,8 @@ def load(
     has_every_seat = manifest.world_size == world_size == len(manifest.ranks)
     part = reader.part(rank if rank in manifest.ranks else manifest.ranks[rank % len(manifest.ranks)])
     state.bulk()  # FSDP2 puts its shards back in place of any gathered weights.
-    if has_every_seat and part.signature == naming.signature(state):
+    is_same_state = part.signature == naming.signature(state)
+    if has_every_seat and is_same_state:
         tensors = state.room_for(part.outline)
         for tensor, digest in zip(tensors, part.digests, strict=True):
             tensor.copy_(reader.tensor(digest))
@@ -34,11 +35,12 @@ def load(
 
     _load_by_name(reader, part, state)
     small, saved = state.small(), part.small.own
+    small.shared.frozen = part.small.shared.frozen if is_same_state else {}
     if has_every_seat:
-        small.own.generators, small.own.position = saved.generators, saved.position
+        small.own = Own(small.own.entries, saved.generators, saved.position, saved.loaders)
         return small, ""
     epoch = 0 if saved.position is None else saved.position.start.epoch + 1
-    small.own.generators = seeded
+    small.own.generators, small.own.loaders = seeded, []
     small.own.position = state.feed.before_pass(epoch) if state.feed else None
     return small, (
         f"{path} holds the state of {len(manifest.ranks)} rank{'s' * (len(manifest.ranks) > 1)}, and this "
