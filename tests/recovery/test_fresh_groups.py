@@ -3,6 +3,7 @@
 import time
 from datetime import timedelta
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -11,7 +12,7 @@ from closeranks.backend.network import Network
 from closeranks.backend.operations import Kind, Operation
 from closeranks.backend.options import BackendOptions
 from closeranks.recorder import Recorder
-from tests.recovery.harness import kill, launch
+from tests.recovery.harness import kill, launch, launch_to_failure
 
 
 def test_a_line_that_makes_a_group_again_and_again_recovers(tmp_path):
@@ -19,6 +20,13 @@ def test_a_line_that_makes_a_group_again_and_again_recovers(tmp_path):
     rough = launch(tmp_path / "rough", "fresh_groups.py", ranks=2, faults=faults)
     assert rough.results() == launch(tmp_path / "calm", "fresh_groups.py", ranks=2, spares=0).results()
     assert rough.lost_ranks() == [1, 0]
+
+
+@pytest.mark.parametrize("call", ["all_reduce", "send"])
+def test_a_newcomer_that_takes_one_group_for_another_stops_the_job(call, tmp_path):
+    run = launch_to_failure(tmp_path, "lazy_groups.py", call, ranks=2, faults=[kill(1, "start", 3)])
+    assert "a newcomer took one for the other. Make them before the loop" in run.output
+    assert "twice at step 3" in run.output
 
 
 def test_a_group_that_a_member_never_makes_ends_the_term_only_if_it_is_used():

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from torch.distributed import PrefixStore, Store
 
 from closeranks._compat.c10d import clone_of
-from closeranks.backend import kinds
+from closeranks.backend import kinds, turns
 from closeranks.backend.communicator import Blueprint, Communicator
 from closeranks.backend.errors import FaultError
 from closeranks.backend.operations import Kind, Operation
@@ -34,6 +34,8 @@ class _Build:
         self.blueprint = blueprint
         self.communicator: Communicator | None = None
         self.done = threading.Event()
+        self.channels: set[str] = set()
+        """Those that have had their turn; see `turns`."""
         self._lock = threading.Lock()
         self._abandoned = False
 
@@ -153,6 +155,8 @@ class Link:
         if network.watcher is not None:
             network.watcher()
         communicator = self._communicator()
+        if not self.made_in_set_up and network.watcher is not None and network.term > 0:
+            self._take_turn(operation)
         if communicator is not None and network.fault is None:
             work.tokens = self._record(communicator, operation)
         if not network.admit(work, self):
@@ -184,6 +188,19 @@ class Link:
                 reason = f"group {self.description} was used, but not all its members made it in time"
                 self.network.break_down(reason, term)
         return build.communicator
+
+    def _take_turn(self, operation: Operation) -> None:
+        network, build, term = self.network, self._build, self.network.term
+        if build is None or network.fault is not None:
+            return
+        unused = set(turns.channels(operation, self.blueprint.rank)) - build.channels
+        if not unused:
+            return
+        build.channels |= unused
+        taken = network.turns.take(self.blueprint.ranks, unused)
+        with suppress(FaultError):
+            if not network.interruptibly(partial(turns.agree, build.blueprint.store, taken), term):
+                network.break_down(turns.OUT_OF_TURN, term)
 
     def _record(self, communicator: Communicator, operation: Operation) -> list[int]:
         recorder, ranks = self.network.recorder, self.blueprint.ranks

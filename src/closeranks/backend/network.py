@@ -24,6 +24,7 @@ from closeranks.backend.link import Link
 from closeranks.backend.options import BackendOptions
 from closeranks.backend.set_up import SetUp
 from closeranks.backend.threads import in_background, wait_for_background
+from closeranks.backend.turns import Turns
 from closeranks.backend.work import Work
 from closeranks.recorder import Recorder
 
@@ -59,6 +60,7 @@ class Network:
         self.default_options = BackendOptions()
         """For groups that are made without any."""
         self.links: dict[str, Link] = {}
+        self.turns = Turns()
         self._on_trouble = on_trouble
         self._on_fence: set[Callable[[], None]] = set()
         self._lock = threading.RLock()
@@ -120,7 +122,7 @@ class Network:
             if term < self._fenced_below:
                 raise FaultError(f"term {term} is over")
             self.term, self.store, self.fault = term, store, None
-            self.earlier_failures = self.failures
+            self.earlier_failures, self.turns = self.failures, Turns()
             self._builds.clear()
         self.recorder.enter_term(term)
         for link in list(self.links.values()):

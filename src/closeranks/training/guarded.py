@@ -61,7 +61,7 @@ class GuardedLoop(Loop):
     ) -> None:
         super().__init__(state, wrappers, count, seat.network.recorder, wanted)
         self._seat, self._network = seat, seat.network
-        self._habits = Habits(state, seat.notice)
+        self._habits = Habits(state, seat.notice, wanted.snapshot_every)
         self._keeper = Keeper(state, seat, self.saver, wanted.snapshot_every)
         records = Records(seat.client.borrow("records"))
         self._mirror = Mirror(seat, records, self._keeper.snapshots)

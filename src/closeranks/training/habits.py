@@ -39,6 +39,14 @@ class Moment(NamedTuple):
         return zlib.crc32(b"".join(parts))
 
 
+def _consequence(snapshot_every: int | None) -> str:
+    if snapshot_every == 0:
+        return "with snapshot_every=0 a loss may send the job back to a checkpoint, or end it"
+    if snapshot_every is None:
+        return "all state is now copied to a snapshot on every step"
+    return "a loss may send the job back to its last snapshot"
+
+
 def _named(names: Iterable[str]) -> list[str]:
     return [f"state[{name!r}]" for name in dict.fromkeys(names)]
 
@@ -67,11 +75,11 @@ def _changes(before: Moment, after: Moment) -> list[str]:
 
 
 class Habits:
-    def __init__(self, state: ProtectedState, say: Callable[[str], None]) -> None:
+    def __init__(self, state: ProtectedState, say: Callable[[str], None], snapshot_every: int | None) -> None:
         self.known = Wish.NONE if state.is_replicated else Wish.UNREPLICATED
         self.proved: set[str] = set()
         """The places of collectives that a step has run past, to its end, without changing any state."""
-        self._state, self._say = state, say
+        self._state, self._say, self._consequence = state, say, _consequence(snapshot_every)
         self._first_wait: Moment | None = None
         self._at_exit: Marks = {}
         self._waits: dict[str, bool] = {}
@@ -84,19 +92,16 @@ class Habits:
     def learn(self, wishes: Wish) -> None:
         if wishes & Wish.DIFFERING and not self.known:
             self._say(
-                "state that counts as replicated differs between the ranks, so all state is now copied to a "
-                "snapshot on every step. Look for a cr.Replicated entry, a learning rate or an update that "
-                "depends on a rank's own data. If there is none, suspect the hardware."
+                f"state that counts as replicated differs between the ranks, so {self._consequence}. "
+                "Look for a cr.Replicated entry, a learning rate or an update that depends on a rank's own "
+                "data. If there is none, suspect the hardware."
             )
         self.known |= wishes & LASTING
 
     def _note(self, habit: Wish, names: list[str], advice: tuple[str, str] | None = None) -> None:
         if names and not self.known:
             when, cure = advice or _ADVICE[habit]
-            self._say(
-                f"{names[0]} changes {when}, so all state is now copied to a snapshot on every step. "
-                f"To save that cost, {cure}."
-            )
+            self._say(f"{names[0]} changes {when}, so {self._consequence}. To avoid that, {cure}.")
         if names:
             self.known |= habit
 
