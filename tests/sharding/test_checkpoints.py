@@ -2,6 +2,7 @@
 
 import errno
 import json
+import os
 import shutil
 import tarfile
 from pathlib import Path
@@ -12,6 +13,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
+from closeranks._compat.dcp import write_metadata
 from closeranks.state.checkpoints import DamagedError
 from closeranks.state.checkpoints.reading import Reader
 from tests.sharding.trainers import Net, train, whole
@@ -90,6 +92,20 @@ def test_weights_and_optimizer_state_load_into_other_layouts(saved, folder):
     (alone,) = train(1, folder, steps=10, kind="replicate")
     assert alone["weights"] == split[0]["weights"] != before["weights"]
     assert alone["moments"] == {name: m for outcome in split for name, m in outcome["moments"].items()}
+
+
+def test_the_data_goes_on_in_another_layout_of_as_many_ranks(tmp_path):
+    (first,) = train(1, tmp_path, steps=9, data_seed=5, checkpoint_every=4, events={7: "break"})
+    (resumed,) = train(1, tmp_path, steps=8, data_seed=5, kind="zero")
+    assert resumed["batches"] == first["batches"][4:]
+
+
+def test_the_metadata_is_synced_once_it_is_whole(tmp_path, monkeypatch):
+    synced = []
+    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.append(os.fstat(descriptor)))
+    write_metadata(tmp_path, {}, {"value": ("file", 0, 1)}, {})
+    written = (tmp_path / ".metadata").stat()
+    assert (written.st_ino, written.st_size) in [(file.st_ino, file.st_size) for file in synced]
 
 
 @pytest.mark.parametrize("options", [{"kind": "zero"}, {"is_factored": True}], ids=["zero", "factored"])

@@ -36,11 +36,11 @@ class Factored(torch.optim.SGD):
 
 
 class Batches:
-    def __init__(self, width):
-        self.width = width
+    def __init__(self, width, seed):
+        self.width, self.generator = width, seed and torch.Generator().manual_seed(seed)
 
     def __iter__(self):
-        return (torch.randn(2, self.width) for _ in range(3))
+        return (torch.randn(2, self.width, generator=self.generator) for _ in range(3))
 
 
 def whole(value):
@@ -61,7 +61,7 @@ def train(ranks, folder=None, **options):
 
 
 def _train(folder, options):
-    outcome = {"steps": []}
+    outcome = {"steps": [], "batches": []}
     with redirect_stderr(io.StringIO()) as said:
         try:
             _loop(outcome, folder, **options)
@@ -84,7 +84,8 @@ def _loop(outcome, folder, *, steps, kind="shard", is_factored=False, width=5, e
     torch.manual_seed(job.rank)
 
     state = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
-    for step in job.steps(steps, state=state, data=Batches(width), checkpoint_dir=folder, **options):
+    data = Batches(width, options.pop("data_seed", None))
+    for step in job.steps(steps, state=state, data=data, checkpoint_dir=folder, **options):
         event = (events or {}).get(step.index)
         if event == "save alone" and job.rank == 1:
             job._loop.saver.save_alone(step.index, job._loop.state.small())
@@ -97,6 +98,7 @@ def _loop(outcome, folder, *, steps, kind="shard", is_factored=False, width=5, e
             optimizer.step()
             scheduler.step()
         outcome["steps"].append((step.index, step.epoch))
+        outcome["batches"].append(step.batch.sum().item())
         if event == "break":
             break
         if job.rank == 1:
