@@ -100,6 +100,17 @@ def test_the_data_goes_on_in_another_layout_of_as_many_ranks(tmp_path):
     assert resumed["batches"] == first["batches"][4:]
 
 
+def test_what_the_script_changed_in_its_data_comes_back_only_on_as_many_ranks(tmp_path):
+    options = {"is_steered": True, "width": 4}
+    (first,) = train(1, tmp_path, steps=9, checkpoint_every=3, events={4: "break"}, **options)
+    for kind in ("shard", "zero"):
+        (resumed,) = train(1, tmp_path, steps=9, kind=kind, events={4: "break"}, **options)
+        assert resumed["batches"] == first["batches"][3:] == [16, 25]
+    wider = train(2, tmp_path, steps=4, **options)
+    assert [outcome["batches"] for outcome in wider] == [[1], [101]]
+    assert "What the script had changed in data= is not restored" in wider[0]["said"]
+
+
 def test_the_metadata_is_synced_once_it_is_whole(tmp_path, monkeypatch):
     synced = []
     monkeypatch.setattr(os, "fsync", lambda descriptor: synced.append(os.fstat(descriptor)))

@@ -43,6 +43,24 @@ class Batches:
         return (torch.randn(2, self.width, generator=self.generator) for _ in range(3))
 
 
+class Curriculum:
+    """Its state holds its rank's share of the data."""
+
+    def __init__(self, width, rank):
+        self.width, self.place, self.level = width, 100 * rank, 1
+
+    def __iter__(self):
+        while True:
+            self.place += 1
+            yield torch.full((1, self.width), self.place * self.level / self.width)
+
+    def state_dict(self):
+        return dict(vars(self))
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
 def whole(value):
     if isinstance(value, dict):
         return {key: whole(item) for key, item in value.items()}
@@ -85,6 +103,8 @@ def _loop(outcome, folder, *, steps, kind="shard", is_factored=False, width=5, e
 
     state = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
     data = Batches(width, options.pop("data_seed", None))
+    if is_steered := options.pop("is_steered", False):
+        data = state["data"] = Curriculum(width, job.rank)
     for step in job.steps(steps, state=state, data=data, checkpoint_dir=folder, **options):
         event = (events or {}).get(step.index)
         if event == "save alone" and job.rank == 1:
@@ -97,6 +117,8 @@ def _loop(outcome, folder, *, steps, kind="shard", is_factored=False, width=5, e
             model(step.batch).backward()
             optimizer.step()
             scheduler.step()
+            if is_steered:
+                data.level += 1
         outcome["steps"].append((step.index, step.epoch))
         outcome["batches"].append(step.batch.sum().item())
         if event == "break":

@@ -120,11 +120,11 @@ class FedEntry(Entry):
         self._feed = feed
 
     def small(self) -> Any:
-        return self._feed.steered_state()
+        state = self._feed.steered_state()
+        return state and codec.from_bytes(state, self._feed.device)
 
     def restore_small(self, small: Any) -> None:
-        if small is not None:
-            self._feed.steer(small)
+        """`Feed.go_to` does it: a loader may need its pass begun again after that."""
 
 
 def _is_small_part(value: Any) -> bool:

@@ -2,6 +2,9 @@
 
 A pass begins on the script's own generators, exactly as `for batch in loader` would. Later batches are drawn
 on generators of the pass's own, so that they can be drawn again without the steps between them.
+
+A loader's `load_state_dict` may act at once or at the next `__iter__`, and its state may or may not hold its
+place. Only drawing a known batch again tells which.
 """
 
 from collections import deque
@@ -79,14 +82,16 @@ class Feed:
             )
         self.position: Position | None = None
         """After the latest step's draw."""
-        self._data, self._microbatches, self._device = data, microbatches, device
+        self._data, self._microbatches, self.device = data, microbatches, device
         self._iterator: Iterator[Any] = iter(())
         self._stream = Generators.capture(device)
         self._head: Position | None = None
         self._next_step = 0
         self._draws: dict[int, Draw] = {}
         self._protected_parts: list[Any] = []
-        self._is_steered = False
+        self._may_be_steered = self._is_steered = False
+        self._loaded: bytes | None = None
+        """The state that the loader was resumed from. It may not report that until it is drawn from."""
         self._generators = self._find_generators()
         # Asking a DataLoader for its state would start its first pass.
         saved = None if isinstance(data, DataLoader) else self._saved()
@@ -96,24 +101,17 @@ class Feed:
         """Call this with each entry of `state=`. Returns whether the feed alone must save and restore it."""
         if value is not self._data and any(value is part for part in self._parts()):
             self._protected_parts.append(value)
+        self._may_be_steered |= value is self._data and not isinstance(value, DataLoader)
         return value is self._data
 
-    def steered_state(self) -> Any:
-        """The state of `data=`, once the script itself has changed it, as a curriculum does. Else None.
-
-        Until then it is left alone, since loading a state makes many loaders start over.
-        """
-        if isinstance(self._data, DataLoader):
+    def steered_state(self) -> bytes | None:
+        """The state of `data=`, once the script itself has changed it, as a curriculum does. Else None."""
+        if not self._may_be_steered:
             return None
-        state = self._data.state_dict()
+        state = self._state()
         drawn = self._head.after.loader if self._head and self._head.after else self._untouched[1]
-        self._is_steered = self._is_steered or codec.to_bytes(state) != drawn
+        self._is_steered = self._is_steered or state != drawn
         return state if self._is_steered else None
-
-    def steer(self, state: Any) -> None:
-        if not isinstance(self._data, DataLoader):
-            self._is_steered = True
-            self._data.load_state_dict(state)
 
     def generator_states(self) -> list[bytes]:
         """Of the generators that the loader, its samplers and its dataset hold."""
@@ -138,14 +136,11 @@ class Feed:
     def _as_after(self, draw: Draw) -> None:
         """A recovery has taken back what drawing changed in the seat's state."""
         if draw.generators is not None:
-            draw.generators.restore(self._device)
+            draw.generators.restore(self.device)
         self.restore_generators(draw.loaders_generators)
-        parts = list(zip(self._protected_parts, draw.parts, strict=True))
-        if self._is_steered and (after := draw.position.after) and after.loader:
-            parts.append((self._data, after.loader))
-        for part, saved in parts:
+        for part, saved in zip(self._protected_parts, draw.parts, strict=True):
             if codec.to_bytes(part.state_dict()) != saved:
-                part.load_state_dict(codec.from_bytes(saved, self._device))
+                part.load_state_dict(codec.from_bytes(saved, self.device))
 
     def _draw_next(self) -> Draw:
         batches, epochs, generators = [], [], None
@@ -153,8 +148,12 @@ class Feed:
             batch = self._next_in_pass()
             if batch is _END:
                 self._reseed_loader()
-                batch = self._first_of_pass(0 if self._head is None else self._head.start.epoch + 1)
-                generators = Generators.capture(self._device)
+                epoch = 0 if self._head is None else self._head.start.epoch + 1
+                if (batch := self._first_of_pass(epoch)) is _END:
+                    raise ValueError(
+                        f"data= gave no batch in pass {epoch}. It must be repeatable, and not empty."
+                    )
+                generators = Generators.capture(self.device)
             assert self._head is not None
             batches.append(batch)
             epochs.append(self._head.start.epoch)
@@ -176,9 +175,9 @@ class Feed:
         head = self._head
         if head is None:
             return _END
-        before = self._saved() if self._is_steered else head.after or _Saved(None, self._stream)
+        before = self._saved() if self._may_be_steered else head.after or _Saved(None, self._stream)
         with self._on_stream():
-            batch = next(self._iterator, _END)
+            batch, self._loaded = next(self._iterator, _END), None
         if batch is not _END:
             self._head = Position(head.start, head.drawn + 1, fingerprint(batch), before, self._saved())
         return batch
@@ -186,20 +185,21 @@ class Feed:
     @contextmanager
     def _on_stream(self) -> Iterator[None]:
         with self._keeping_generators():
-            self._stream.restore(self._device)
+            self._stream.restore(self.device)
             yield
-            self._stream = Generators.capture(self._device)
+            self._stream = Generators.capture(self.device)
 
     def _first_of_pass(self, epoch: int) -> Any:
         self._generators = self._find_generators()
-        start = _Start(epoch, Generators.capture(self._device), self.generator_states())
+        start = _Start(epoch, Generators.capture(self.device), self.generator_states())
         self._open(epoch)
-        batch = next(self._iterator, _END)
+        batch, self._loaded = next(self._iterator, _END), None
         if batch is _END:
-            raise ValueError(f"data= gave no batch in pass {epoch}. It must be repeatable, and not empty.")
+            self._head = None
+            return batch
         with self._keeping_generators():
-            reseed_from(start.generators, epoch, self._device)
-            self._stream = Generators.capture(self._device)
+            reseed_from(start.generators, epoch, self.device)
+            self._stream = Generators.capture(self.device)
         self._head = Position(start, 1, fingerprint(batch), None, self._saved())
         return batch
 
@@ -211,12 +211,18 @@ class Feed:
             if hasattr(part, "set_epoch"):
                 part.set_epoch(epoch)
         if saved is not None and saved.loader is not None:
-            self._data.load_state_dict(codec.from_bytes(saved.loader, self._device))
-            self._stream = saved.stream
+            self._load(saved.loader)
+            self._stream, self._loaded = saved.stream, saved.loader
         self._iterator = iter(self._data)
 
     def _saved(self) -> _Saved | None:
-        return _Saved(codec.to_bytes(self._data.state_dict()), self._stream) if self._is_stateful else None
+        return _Saved(self._state(), self._stream) if self._is_stateful else None
+
+    def _state(self) -> bytes:
+        return self._loaded or codec.to_bytes(self._data.state_dict())
+
+    def _load(self, state: bytes) -> None:
+        self._data.load_state_dict(codec.from_bytes(state, self.device))
 
     def _parts(self) -> list[Any]:
         data = self._data
@@ -231,52 +237,57 @@ class Feed:
 
     @contextmanager
     def _keeping_generators(self) -> Iterator[None]:
-        generators = Generators.capture(self._device)
+        generators = Generators.capture(self.device)
         try:
             yield
         finally:
-            generators.restore(self._device)
+            generators.restore(self.device)
 
-    def go_to(self, step: int, position: Position | None) -> None:
-        """Make `step` the next to be drawn. `position` is the one after the step before it."""
+    def go_to(self, step: int, position: Position | None, steered: bytes | None = None) -> None:
+        """Make `step` the next to be drawn. `position` and `steered` are as the step before left them."""
         self.position = position
-        if step in self._draws or step == self._next_step:
+        is_plain = steered is None and self.steered_state() is None
+        if is_plain and (step in self._draws or step == self._next_step):
             return
         if position is None or not position.drawn:
-            self._iterator = iter(())
             self._rewind()
         else:
             with self._keeping_generators():
-                self._seek(position)
+                self._steer(position, steered, holds_place=self._seek(position))
         self._draws.clear()
-        self._head, self._next_step = position, step
+        self._head, self._next_step, self._is_steered = position, step, steered is not None
 
     def before_pass(self, epoch: int) -> Position:
         """The place at which the next batch is the first of this pass."""
-        return Position(_Start(epoch - 1, Generators.capture(self._device), []), 0, 0, None, None)
+        return Position(_Start(epoch - 1, Generators.capture(self.device), []), 0, 0, None, None)
 
     def _rewind(self) -> None:
         """Back to before the first batch. The script's generators are restored with the rest of its state."""
-        states, saved = self._untouched
+        self._iterator, (states, self._loaded) = iter(()), self._untouched
         self.restore_generators(states)
-        if saved is not None:
-            self._data.load_state_dict(codec.from_bytes(saved, self._device))
+        if self._loaded is not None:
+            self._load(self._loaded)
 
-    def _seek(self, wanted: Position) -> None:
-        """Draw the last batch again wherever that is possible: its fingerprint is the only proof."""
-        before = wanted.before
-        if before is None and wanted.after is not None and not isinstance(self._data, DataLoader):
-            self._resume(wanted, wanted.after)
-            return
+    def _seek(self, wanted: Position) -> bool:
+        """Draw the last batch again wherever that is possible: its fingerprint is the only proof.
+
+        Returns whether the loader's own state brought it there.
+        """
+        before, after = wanted.before, wanted.after
+        if before is None and after and after.loader and not isinstance(self._data, DataLoader):
+            if self._starts_over(wanted, after.loader):
+                return False
+            self._resume(wanted, after)
+            return True
         if before is not None and before.loader is not None:
             self._resume(wanted, before)
             if self._draws_as(wanted):
-                return
+                return True
         elif before is not None and can_skip_indices(self._data):
             self._replay(wanted, skip_indices)
             self._stream = before.stream
             if self._draws_as(wanted):
-                return
+                return False
         self._replay(wanted, _skip_batches)
         if not self._draws_as(wanted):
             raise ReplayError(
@@ -284,9 +295,38 @@ class Feed:
                 "differently this time. It may depend only on the epoch (set_epoch) and on the global random "
                 "generators, or else it needs state_dict and load_state_dict."
             )
+        return False
+
+    def _starts_over(self, first: Position, state: bytes) -> bool:
+        """Whether the state after a pass's first batch leads to that batch again. It then stands after it."""
+
+        def begins_alike(state: bytes) -> bool:
+            self._load(state)
+            self._replay(first, _skip_batches)
+            return self._draws_as(first)
+
+        if not begins_alike(state):
+            return False
+        if self._state() == state:
+            return True
+        # Its state moves, so it may hold the place after all, in data that repeats itself.
+        has_moved_on = self._next_in_pass() is not _END and not self._draws_as(first)
+        return has_moved_on and begins_alike(self._state())
+
+    def _steer(self, place: Position, steered: bytes | None, *, holds_place: bool) -> None:
+        """Give a loader that stands at `place` what the script had changed in it."""
+        if not self._may_be_steered or place.after is None:
+            return
+        state = steered or place.after.loader
+        if state is None or state == self._state():
+            return
+        if holds_place:
+            self._resume(place, _Saved(state, place.after.stream))
+        else:
+            self._load(state)
 
     def _restore_start(self, start: _Start) -> None:
-        start.generators.restore(self._device)
+        start.generators.restore(self.device)
         self.restore_generators(start.loaders_generators)
 
     def _resume(self, wanted: Position, saved: _Saved) -> None:

@@ -75,6 +75,8 @@ class ProtectedState:
         self.entries = _entries(state, replicas, feed)
         self.modules = [entry for entry in self.entries.values() if isinstance(entry, ModuleEntry)]
         self.optimizers = [entry for entry in self.entries.values() if isinstance(entry, OptimizerEntry)]
+        self.fed = [name for name, entry in self.entries.items() if isinstance(entry, FedEntry)]
+        """The names under which `data=` itself is in the state."""
         self.is_replicated = world_size > 1 and all(e.replicated for e in self.entries.values() if e.has_bulk)
         self._layers = [layer for entry in self.modules for layer in entry.value.modules()]
         self._trained = [parameter for entry in self.optimizers for parameter in entry.parameters]
@@ -147,10 +149,15 @@ class ProtectedState:
             self._parameters[index].requires_grad_(not is_frozen)
         self.restore_chance(small.own.generators, small.own.loaders)
 
+    def steering(self, own: Own) -> bytes | None:
+        """The state of `data=` in a record, if the script had changed it."""
+        saved = (own.entries.get(name) for name in self.fed)
+        return next((state for state in saved if state != codec.to_bytes(None)), None)
+
     def go_to(self, step: int, small: Small) -> None:
         """Get ready to run `step`, from the small state of its start. Bulk is already in place."""
         if self.feed is not None:
-            self.feed.go_to(step, small.own.position)
+            self.feed.go_to(step, small.own.position, self.steering(small.own))
         self.restore_small(small)
         for parameter, has_one in zip(self._trained, small.shared.gradients, strict=False):
             if has_one:

@@ -36,16 +36,19 @@ def load(
     _load_by_name(reader, part, state)
     small, saved = state.small(), part.small.own
     small.shared.frozen = part.small.shared.frozen if is_same_state else {}
+    entries = {name: data for name, data in small.own.entries.items() if name not in state.fed}
     if has_every_seat:
-        small.own = Own(small.own.entries, saved.generators, saved.position, saved.loaders)
+        entries |= {name: saved.entries[name] for name in state.fed if name in saved.entries}
+        small.own = Own(entries, saved.generators, saved.position, saved.loaders)
         return small, ""
     epoch = 0 if saved.position is None else saved.position.start.epoch + 1
-    small.own.generators, small.own.loaders = seeded, []
-    small.own.position = state.feed.before_pass(epoch) if state.feed else None
+    small.own = Own(entries, seeded, state.feed.before_pass(epoch) if state.feed else None)
+    # A loader's state may hold its rank's share of the data, which no other rank must take.
+    steering = " What the script had changed in data= is not restored." * bool(state.steering(saved))
     return small, (
         f"{path} holds the state of {len(manifest.ranks)} rank{'s' * (len(manifest.ranks) > 1)}, and this "
         f"job has {world_size}. Weights and optimizer state are loaded. The random generators start as the "
-        f"script seeded them{f', and the data begins pass {epoch}' if state.feed else ''}."
+        f"script seeded them{f', and the data begins pass {epoch}' if state.feed else ''}.{steering}"
     )
 
 
