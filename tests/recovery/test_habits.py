@@ -43,6 +43,12 @@ def test_a_habit_turns_snapshots_on_and_says_so_once(habit, notice, faults, tmp_
     assert all(event["repeated_steps"] <= 2 for event in rough.events("recovered"))
 
 
+def test_replicas_that_have_only_just_parted_do_not_stand_in_for_each_other(tmp_path):
+    rough = launch(tmp_path / "rough", "habits.py", "differing", ranks=2, faults=[kill(1, "backward", 3)])
+    assert [event["source"] for event in rough.events("recovered")] == ["snapshot"]
+    assert rough.results() == launch(tmp_path / "calm", "habits.py", "differing", ranks=2, spares=0).results()
+
+
 @pytest.mark.parametrize("habit", ["own_ddp", "late_group", "quiet", "masked"])
 def test_what_the_user_made_themselves_recovers(habit, tmp_path):
     faults = [kill(0, "start", 0), kill(1, "backward", 4), kill(0, "start", 8)]
@@ -59,6 +65,7 @@ def test_what_the_user_made_themselves_recovers(habit, tmp_path):
         ("uneven", [], "Every rank must run the same steps"),
         ("unrepeatable", [kill(1, "backward", 3)], "data= cannot be replayed"),
         ("plateau", [kill(1, "updated", 0)], "The state of rank 1 is lost"),
+        ("differing", [kill(1, "backward", 3)], "differs between the ranks since step 2"),
         ("swapping", [kill(1, "evaluation", 5)], "The state of rank 1 is lost"),
         ("plain", [kill(1, "after_loop")], "The loop was already over"),
     ],

@@ -56,6 +56,8 @@ class Standing(Struct, frozen=True, kw_only=True, omit_defaults=True):
     records: dict[int, bool] = {}
     """The steps for which the seat has a record, and whether each is final: made when that step began,
     rather than at the vote before it."""
+    digests: dict[int, int] = {}
+    """Of the seat's replicated state when those steps began, where that is known."""
     snapshots: tuple[int, ...] = ()
     mirrored: int | None = None
     """The newest snapshot that it knows to be mirrored on every rank."""

@@ -66,6 +66,11 @@ def plan(term: int, standings: Mapping[int, Standing]) -> Plan:
     )
 
 
+def replicas_differ(standings: Iterable[Standing], step: int) -> bool:
+    """Only the commit of `step` would have compared what the step before it left."""
+    return len({standing.digests[step] for standing in standings if step in standing.digests}) > 1
+
+
 def _from_peers(standings: Mapping[int, Standing], step: int) -> tuple[dict[int, int] | None, str]:
     """Who gives large state to whom, with any doubt about it. None, with the reason, if that cannot work."""
 
@@ -79,6 +84,8 @@ def _from_peers(standings: Mapping[int, Standing], step: int) -> tuple[dict[int,
     everyone = standings.values()
     if needy and not all(standing.replicated for standing in everyone):
         return None, "its state has no replica"
+    if needy and replicas_differ(everyone, step):
+        return None, f"state that counts as replicated differs between the ranks since step {step - 1}"
     if not givers:
         return None, "no surviving rank holds the state of a whole step"
     if any(step not in standing.records for standing in everyone):

@@ -5,6 +5,7 @@ import struct
 import zlib
 
 _BEGUN = struct.Struct("qq")
+_DIGEST = struct.Struct("qq")
 _HEAD = struct.Struct("qQI")
 _STEPS = 3
 """A rank can have voted for the step after the one in whose commit a peer still waits."""
@@ -63,6 +64,21 @@ class Records:
         for step, final, _ in self._all():
             if step > last:
                 os.pwrite(self._file, bytes(_HEAD.size), self._offset(step, final))
+        for step in self.digests():
+            if step > last:
+                os.pwrite(self._file, bytes(_DIGEST.size), self._digest_offset(step))
+
+    @staticmethod
+    def _digest_offset(step: int) -> int:
+        return _BEGUN.size + step % _STEPS * _DIGEST.size
+
+    def note_digest(self, step: int, digest: int) -> None:
+        os.pwrite(self._file, _DIGEST.pack(step + 1, digest), self._digest_offset(step))
+
+    def digests(self) -> dict[int, int]:
+        """Of the seat's replicated state when each step began."""
+        data = os.pread(self._file, _STEPS * _DIGEST.size, self._digest_offset(0))
+        return {step - 1: digest for step, digest in _DIGEST.iter_unpack(data) if step}
 
     def note_begun(self, step: int, attempt: int) -> None:
         os.pwrite(self._file, _BEGUN.pack(step + 1, attempt), 0)

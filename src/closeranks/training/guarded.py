@@ -123,7 +123,7 @@ class GuardedLoop(Loop):
         self._agreed = self._voter.vote(Question.OPEN, self._progress.reached, wishes=wishes)
 
     def _recover(self) -> None:
-        self.step, self._progress.is_restored = None, True
+        self.step = None
         self._clean_up()
         plan = recover(self._seat, self._progress, self._confirm)
         self.index = plan.step
@@ -290,7 +290,7 @@ class GuardedLoop(Loop):
         assert self._voted is not None
         now = progress.now()
         holding = self._habits.judge(self._voted, now, was_cut=network.failures > self._failures_at_commit)
-        self.index, progress.is_restored = self.index + 1, False
+        self.index += 1
         progress.arrive(self.index, now, holding)
         self._gradients.step_ended()
 

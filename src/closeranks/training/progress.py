@@ -29,8 +29,8 @@ class Progress:
     repeats_term: int = -1
     first: int = 0
     """The step at which this process began or resumed the job."""
-    is_restored: bool = False
-    """Whether no step has ended since the last recovery."""
+    digest: int = 0
+    """Of the replicated state in `start`. A peer's stands in for a lost rank's only while these agree."""
     ends_at: int | None = None
     """The step before which the script left its loop, here or by the last plan."""
     must_repeat: bool = False
@@ -42,9 +42,18 @@ class Progress:
     def recorded(self, step: int) -> Own:
         return msgspec.msgpack.decode(self.records.read(step), type=Own)
 
-    def arrive(self, step: int, start: Moment, holding: Holding = Holding.WHOLE) -> None:
-        """The rank stands at the start of `step`."""
-        self.reached, self.start, self.holding = step, start, holding
+    def arrive(
+        self, step: int, start: Moment, holding: Holding = Holding.WHOLE, *, is_restored: bool = False
+    ) -> None:
+        """The rank stands at the start of `step`.
+
+        State that was just restored can be spelled differently until it has been used, as 1024 for 1024.0.
+        So it gets no digest, and the seat's records keep the one that it had.
+        """
+        self.reached, self.start, self.holding, self.digest = step, start, holding, 0
+        if holding is Holding.WHOLE and self.state.is_replicated and not is_restored:
+            self.digest = start.digest()
+            self.records.note_digest(step, self.digest)
         if holding is not Holding.NOTHING:
             self.record(step, start.small.own, final=True)
 
@@ -56,14 +65,6 @@ class Progress:
         assert self.start is not None
         return self.start.small
 
-    def digest(self) -> int:
-        """A peer's state stands in for a lost rank's only while these agree.
-
-        State that was just restored can be spelled differently until it has been used, as 1024 for 1024.0.
-        """
-        assert self.start is not None
-        return self.start.digest() if self.state.is_replicated and not self.is_restored else 0
-
     def standing(self, *, voting: bool = False) -> Standing:
         habits = self.habits
         return Standing(
@@ -71,6 +72,7 @@ class Progress:
             voting=voting,
             holding=self.holding,
             records=self.records.steps(),
+            digests=self.records.digests(),
             snapshots=self.keeper.snapshots.steps(),
             mirrored=self.mirror.safe,
             checkpoint=self.keeper.saver.newest(),

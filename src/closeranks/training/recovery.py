@@ -83,7 +83,7 @@ def _restore(seat: Seat, progress: Progress, plan: Plan, watch: _Stopwatch) -> N
         seat.end_job(f"its state could not be restored.\n{traceback.format_exc()}")
     progress.records.discard_after(plan.step)
     progress.keeper.snapshots.discard_after(plan.step)
-    progress.arrive(plan.step, progress.now())
+    progress.arrive(plan.step, progress.now(), is_restored=True)
 
 
 def _restore_bulk(seat: Seat, progress: Progress, plan: Plan) -> Small:

@@ -17,7 +17,7 @@ class Voter:
     def vote(self, question: Question, step: int, attempt: int = 0, wishes: Wish = Wish.NONE) -> Wish:
         """Returns everyone's wishes. Every vote also spreads the habits that any rank has seen."""
         habits = self._progress.habits
-        digest = self._progress.digest() if question in (Question.OPEN, Question.COMMIT) else 0
+        digest = self._progress.digest if question in (Question.OPEN, Question.COMMIT) else 0
         agreed = Wish(self._exchange(Motion(question, step, attempt, digest), wishes | habits.known))
         habits.learn(agreed)
         return agreed

@@ -18,6 +18,7 @@ from closeranks.membership.messages import (
     Standing,
     Verdict,
 )
+from closeranks.membership.planning import replicas_differ
 from closeranks.state.mirrors import RECORDS
 from closeranks.state.records import Records
 
@@ -44,10 +45,10 @@ async def rescue(agent: "Agent", neighbours: Neighbours, coordinator: str) -> st
     whole = {rank: standing for rank, standing in standings.items() if standing.holding is Holding.WHOLE}
     if not whole:
         return "No checkpoint was saved, since no rank of this host holds a whole step."
-    if not all(standing.replicated for standing in standings.values()):
-        return "No checkpoint was saved, since the state has no replica."
     rank = max(whole, key=lambda rank: whole[rank].reached)
     step = whole[rank].reached
+    if replicas_differ(whole.values(), step) or not all(each.replicated for each in standings.values()):
+        return "No checkpoint was saved, since the state has no replica."
     records = await _gather(agent, neighbours, coordinator, step)
     must_be_final = any(standing.changes_late for standing in standings.values())
     usable = {rank: data for rank, (data, is_final) in records.items() if is_final or not must_be_final}
