@@ -43,6 +43,18 @@ def test_a_habit_turns_snapshots_on_and_says_so_once(habit, notice, faults, tmp_
     assert all(event["repeated_steps"] <= 2 for event in rough.events("recovered"))
 
 
+def test_a_habits_notice_says_what_snapshot_every_makes_of_it(tmp_path):
+    options = {"ranks": 2, "spares": 0, "faults": [kill(0, "backward", 6)]}
+    rare = launch(tmp_path / "rare", "habits.py", "early", "--snapshot-every=4", **options)
+    assert "before its step's commit, so a loss may send the job back to its last snapshot" in rare.output
+    assert [(event["source"], event["step"]) for event in rare.events("recovered")] == [("snapshot", 4)]
+    assert rare.results() == launch(tmp_path / "calm", "habits.py", "early", ranks=2, spares=0).results()
+
+    never = launch_to_failure(tmp_path / "never", "habits.py", "early", "--snapshot-every=0", **options)
+    assert "so with snapshot_every=0 a loss may send the job back to a checkpoint, or end it" in never.output
+    assert "The state of rank 0 is lost" in never.output
+
+
 def test_replicas_that_have_only_just_parted_do_not_stand_in_for_each_other(tmp_path):
     rough = launch(tmp_path / "rough", "habits.py", "differing", ranks=2, faults=[kill(1, "backward", 3)])
     assert [event["source"] for event in rough.events("recovered")] == ["snapshot"]

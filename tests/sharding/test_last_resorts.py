@@ -27,7 +27,6 @@ def test_rarer_snapshots_repeat_more_steps(calm, tmp_path):
     faults = [kill(0, "plain.backward", 3), kill(1, "snapshot", 10), kill(0, "plain.updated", 14)]
     run = launch(tmp_path, *command(snapshot_every=5), faults=faults, **PAIR)
     assert went_back_to(run) == [("snapshot", 0), ("snapshot", 5), ("snapshot", 10)]
-    assert "before its step's commit, so a loss may send the job back to its last snapshot" in run.output
     assert run.results() == calm
 
 
@@ -48,7 +47,6 @@ def test_checkpoints_stand_in_for_snapshots_though_writers_die_and_one_is_damage
         run.check_finished()
     assert went_back_to(run) == [("checkpoint", 4), ("checkpoint", 8), ("checkpoint", 12)]
     assert f"checkpoint {folder}/step-00000016 is damaged" in run.output
-    assert "so with snapshot_every=0 a loss may send the job back to a checkpoint" in run.output
     assert run.results() == calm
     kept = ["step-00000016", "step-00000016.damaged", "step-00000020", "step-00000022"]
     assert sorted(path.name for path in folder.iterdir()) == kept

@@ -66,7 +66,8 @@ class Clock:
 
 
 late_group = None
-steps = job.steps(12, state=state, data=Clock() if habit == "unrepeatable" else None)
+every = next((int(flag.split("=")[1]) for flag in sys.argv if flag.startswith("--snapshot-every=")), None)
+steps = job.steps(12, state=state, data=Clock() if habit == "unrepeatable" else None, snapshot_every=every)
 for step in steps:
     with step:
         saboteur.enter(step)
