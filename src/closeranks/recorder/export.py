@@ -1,6 +1,7 @@
 """Converts a recording to the dump format of PyTorch's flight recorder."""
 
 from collections import Counter
+from functools import cache
 from typing import Any
 
 from closeranks.recorder.records import Outcome, Record, Recording
@@ -22,10 +23,25 @@ TORCH_TYPE_NAMES = {
 
 
 # torchfrtrace stops at a library or an operation that it does not know.
-_LIBRARIES = ("nccl", "xccl", "rccl", "gloo")
 _OPERATIONS = (
     "all_reduce", "all_gather", "all_to_all", "reduce_scatter", "reduce", "broadcast", "gather", "scatter",
 )  # fmt: skip
+
+
+@cache
+def _vocabulary() -> tuple[tuple[str, ...], str]:
+    """The installed torchfrtrace's libraries, of which the first stands for any other, and its barrier."""
+    from importlib.metadata import PackageNotFoundError, version  # Seldom needed, and start-up counts.
+
+    from packaging.version import Version
+
+    try:
+        is_old = Version(version("torch")).release < (2, 13)
+    except PackageNotFoundError:
+        is_old = False
+    if is_old:
+        return ("nccl", "xccl"), "all_reduce_barrier"
+    return ("gloo", "nccl", "xccl", "rccl"), "barrier"
 
 
 def to_torch_dump(recording: Recording) -> dict[str, Any]:
@@ -34,7 +50,7 @@ def to_torch_dump(recording: Recording) -> dict[str, Any]:
     The format has no place for steps, roots or reductions. The commit vote becomes a barrier, a list of
     tensors to gather or scatter becomes one stacked tensor, and a receive from any rank is left out.
     """
-    groups = recording.groups
+    groups, (libraries, barrier) = recording.groups, _vocabulary()
     places = [{rank: place for place, rank in enumerate(sorted(group.members))} for group in groups]
     collectives: Counter[str] = Counter()
     transfers: Counter[str] = Counter()
@@ -50,8 +66,9 @@ def to_torch_dump(recording: Recording) -> dict[str, Any]:
             name = f"{record.op} {place.get(recording.identity.rank or 0)}{arrow}{place[record.peer or 0]}"
         else:
             collectives[group.name] = record.seq
-            name = next((op for op in _OPERATIONS if record.op.lstrip("_").startswith(op)), "barrier")
+            name = next((op for op in _OPERATIONS if record.op.lstrip("_").startswith(op)), barrier)
         op_id = collectives[group.name] + transfers[group.name]
+        library = group.comm_lib if group.comm_lib in libraries else libraries[0]
         entries.append(
             {
                 "record_id": record.index,
@@ -60,7 +77,7 @@ def to_torch_dump(recording: Recording) -> dict[str, Any]:
                 "collective_seq_id": collectives[group.name],
                 "p2p_seq_id": transfers[group.name],
                 "op_id": op_id,
-                "profiling_name": f"{group.comm_lib if group.comm_lib in _LIBRARIES else 'gloo'}:{name}",
+                "profiling_name": f"{library}:{name}",
                 "is_p2p": record.is_p2p,
                 **_tensors(record, name),
                 **_progress(record),
@@ -93,7 +110,7 @@ def _tensors(record: Record, name: str) -> dict[str, Any]:
     for side, (tensors, count) in (("input", inputs), ("output", outputs)):
         if count > 1 and tensors and name in ("all_gather", "reduce_scatter"):
             tensors = (((count, *tensors[0][0]), tensors[0][1]),)
-        if name == "barrier":
+        if name.endswith("barrier"):
             tensors = ()
         fields[f"{side}_sizes"] = [list(shape) for shape, _ in tensors]
         fields[f"{side}_dtypes"] = [TORCH_TYPE_NAMES.get(dtype, dtype.capitalize()) for _, dtype in tensors]
