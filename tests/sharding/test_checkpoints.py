@@ -50,6 +50,11 @@ def test_old_checkpoints_and_drafts_are_pruned_and_nothing_else(saved):
     assert [outcome["said"] for outcome in outcomes] == ["", ""]
 
 
+def test_the_loop_does_not_end_before_a_slow_pruning(tmp_path):
+    (outcome,) = train(1, tmp_path, steps=3, checkpoint_every=1, checkpoint_keep=1, prunes_slowly=True)
+    assert outcome["left"] == ["step-00000003"]
+
+
 def test_sigterm_to_one_rank_saves_and_the_job_resumes_bit_for_bit(saved, tmp_path):
     stopped = train(2, tmp_path, steps=9, events={3: "sigterm"})
     assert [outcome["error"] for outcome in stopped] == ["SystemExit: 143"] * 2

@@ -5,12 +5,15 @@ import os
 import resource
 import signal
 import socket
+import time
 from contextlib import redirect_stderr
+from functools import partial
 
 import torch
 from torch import nn
 
 import closeranks as cr
+from closeranks.state.checkpoints import Folder
 from tests.ranks import run_ranks
 
 
@@ -105,6 +108,8 @@ def _loop(outcome, folder, *, steps, kind="shard", is_factored=False, width=5, e
     data = Batches(width, options.pop("data_seed", None))
     if is_steered := options.pop("is_steered", False):
         data = state["data"] = Curriculum(width, job.rank)
+    if prunes_slowly := options.pop("prunes_slowly", False):
+        Folder.remove = staticmethod(partial(_slowly, Folder.remove))
     for step in job.steps(steps, state=state, data=data, checkpoint_dir=folder, **options):
         event = (events or {}).get(step.index)
         if event == "save alone" and job.rank == 1:
@@ -125,11 +130,18 @@ def _loop(outcome, folder, *, steps, kind="shard", is_factored=False, width=5, e
             break
         if job.rank == 1:
             _happen(event, job)
+    if prunes_slowly:
+        outcome["left"] = [path.name for path in folder.iterdir()]
     outcome["weights"] = whole(dict(net.named_parameters()))
     moments, names = optimizer.state_dict()["state"], [name for name, _ in net.named_parameters()]
     outcome["moments"] = {names[index]: whole(moments[index]) for index in sorted(moments) if moments[index]}
     outcome["own"] = [net.mean.item(), torch.rand(()).item()]
     outcome["lr"] = optimizer.param_groups[0]["lr"]
+
+
+def _slowly(function, *arguments):
+    time.sleep(0.2)
+    function(*arguments)
 
 
 def _happen(event, job):

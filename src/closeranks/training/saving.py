@@ -149,6 +149,7 @@ class Saver:
             if small is not None and step > self._agree_on_last():
                 self._start(step, small)
                 self._drain()
+            self._writer.submit(lambda: None).result()  # Pruned checkpoints are gone by then.
 
     def abandon(self) -> None:
         """It does not wait."""
