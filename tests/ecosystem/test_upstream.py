@@ -3,6 +3,7 @@
 from fnmatch import fnmatch
 
 import pytest
+import torch
 
 from tests.ecosystem.upstream import LEFT_OUT, run_all
 from tests.ranks import run_ranks
@@ -36,5 +37,6 @@ def test_their_calls_reached_our_backend(outcomes, family):
 
 def test_no_exception_is_stale_and_the_rest_run(outcomes):
     left_out, ran = outcomes[0].left_out, outcomes[0].operations
-    assert not [pattern for pattern in LEFT_OUT if not any(fnmatch(name, pattern) for name in left_out)]
+    stale = {pattern for pattern in LEFT_OUT if not any(fnmatch(name, pattern) for name in left_out)}
+    assert stale <= ({"test_barrier_timeout_arg"} if torch.__version__ < "2.13" else set())  # Not in 2.11.
     assert len(ran) > 115

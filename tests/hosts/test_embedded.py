@@ -92,15 +92,17 @@ def test_a_seat_lost_with_both_its_mirrors_restarts_every_worker_from_the_checkp
     saving = "--checkpoints", tmp_path / "checkpoints", "--every", 10
     with Job(tmp_path / "job", "train.py", "fsdp", *saving, nodes=4) as job:
         job.allow(0)
-        _, *victims, _ = (job.start(node) for node in range(5))
-        job.wait_for("spare_host_ready")
+        _, *victims = (job.start(node) for node in range(4))
         job.run_to(step := 11)
         while not list((tmp_path / "checkpoints").glob("step*10")):  # It is written between steps.
             job.run_to(step := step + 1)
         for victim in victims:
             victim.signal_all(signal.SIGSTOP)
         job.wait_for("fault", 3)
-        # The spare host has node 1. Two hosts come back for other nodes, and must not lend what they kept.
+        # A spare host that comes only now takes node 1, whichever loss was noticed first.
+        job.start(4)
+        job.wait_for("spare_host_ready")
+        # Two hosts come back for other nodes, and must not lend what they kept.
         victims[2].kill()
         for number, victim in enumerate(victims[:2]):
             victim.signal_all(signal.SIGCONT)
