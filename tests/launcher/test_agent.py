@@ -7,6 +7,7 @@ import socket
 import time
 
 import psutil
+import pytest
 
 from closeranks.control.channel import Channel
 from closeranks.control.messages import Downward, Lent
@@ -27,15 +28,18 @@ client.wait_for(lambda: client.latest(Seat))
 while not (folder / "go").exists():
     time.sleep(0.01)
 """
-STUCK_NEWCOMER = """import signal
+STUCK_NEWCOMER = """import os, pathlib, signal, time
 from closeranks.control.client import connect
 from closeranks.membership import messages as m
 (client := connect()).send(m.Enlist(0))
 seat = client.wait_for(lambda: client.latest(m.Seat))
 while seat.replacement:
     signal.pause()
+(folder := pathlib.Path(__file__).parent).joinpath(f"seated{seat.rank}").touch()
+while len(list(folder.glob("seated*"))) < int(os.environ["WORLD_SIZE"]):  # In place of the opening vote.
+    time.sleep(0.01)
 client.send(m.Running(0))
-if seat.rank == 1:
+if seat.rank == int(os.environ["WORLD_SIZE"]) - 1:
     raise SystemExit(3)
 client.on(m.Fence, lambda fence: client.send(m.Report(fence.term, m.Standing())))
 client.wait_for(lambda: None)
@@ -98,10 +102,12 @@ def test_a_job_that_is_suspended_whole_loses_no_worker(tmp_path):
         assert run.wait() == 0, run.output
 
 
-def test_a_newcomer_that_hangs_in_its_set_up_is_replaced_and_a_second_ends_the_job(tmp_path):
+@pytest.mark.parametrize("ranks", [2, 1], ids=["beside a survivor", "with no survivor"])
+def test_a_newcomer_that_hangs_in_its_set_up_is_replaced_and_a_second_ends_the_job(ranks, tmp_path):
     (script := tmp_path / "train.py").write_text(STUCK_NEWCOMER)
-    with Run(tmp_path, script, ranks=2, spares=0, fork=False, flags=["--hang-timeout=0.1"]) as run:
+    with Run(tmp_path, script, ranks=ranks, spares=0, fork=False, flags=["--hang-timeout=0.1"]) as run:
         assert run.wait() == 1
-    assert [(f["rank"], f["cause"]) for f in run.events("fault")] == [(1, "exit"), (1, "hang"), (1, "hang")]
+    faults = [(fault["rank"], fault["cause"]) for fault in run.events("fault")]
+    assert faults == [(ranks - 1, cause) for cause in ("exit", "hang", "hang")]
     assert "train.py:7" in run.events("fault")[-1]["detail"]
     assert "The same failure happened twice in a replacement's set-up" in run.output

@@ -16,7 +16,9 @@ class Watched:
         tail = Fake(records=[], end=0, step=-1, attempt=0, term=0)
         ring = Fake(read=lambda **_: tail)
         self.worker = Fake(number=0, rank=0, pid=1, ring=ring, paused=None, enlisted=True, started_at=0.0)
-        roster = Fake(find=lambda _: Fake(device=None), ranks=[0], spares=[], device_count=0)
+        roster = Fake(
+            find=lambda _: Fake(device=None, replacement=True), ranks=[0], spares=[], device_count=0
+        )
         workers = Fake(
             seated=lambda: [self.worker], alive={0: self.worker}, mirrors_are_in=Fake(is_set=object)
         )

@@ -11,7 +11,8 @@ from closeranks.launcher.watch.posts import Activity, Pulse, Sighting
 from closeranks.launcher.watch.settings import Policy, read_flags
 from closeranks.launcher.watch.view import RefusedError, View
 
-NEWCOMER = {"activity": Activity.SET_UP, "unreported": True, "idle": 700}
+FIRST_SET_UP = {"activity": Activity.SET_UP, "unreported": True, "idle": 700}
+NEWCOMER = {**FIRST_SET_UP, "is_replacement": True}
 
 
 def pulse(rank, **fields):
@@ -50,7 +51,8 @@ def test_the_limits_follow_the_pace(chosen, usual, fresh, expected):
         ({"activity": Activity.RECOVERING}, NEWCOMER, Standstill(700, True, (1,))),
         ({"activity": Activity.RECOVERING, "set_up_seconds": 150}, NEWCOMER, None),
         ({"activity": Activity.RECOVERING}, {"activity": Activity.RECOVERING, "idle": 700}, None),
-        (NEWCOMER, NEWCOMER, None),
+        (FIRST_SET_UP, FIRST_SET_UP, None),
+        (NEWCOMER, NEWCOMER, Standstill(700, True, (0, 1))),
     ],
 )
 def test_only_a_job_that_should_move_can_hang(waiter, other, expected):

@@ -40,7 +40,7 @@ def standstill(
         overdue = [p for p in interrupted if p.idle >= limits(chosen, step_seconds, fresh=p.fresh)[1]]
         return Standstill(overdue[0].idle, True, tuple(p.rank for p in overdue)) if overdue else None
     activities = {pulse.activity for pulse in pulses}
-    if Activity.RECOVERING in activities:
+    if Activity.RECOVERING in activities or any(p.is_replacement and p.unreported for p in pulses):
         first_set_up = max(pulse.set_up_seconds for pulse in pulses)
         timeout = max(limits(chosen, step_seconds, fresh=True)[1], _SET_UP_FACTOR * first_set_up)
         overdue = [pulse for pulse in pulses if pulse.unreported and pulse.idle >= timeout]

@@ -172,7 +172,7 @@ class Lookout:
         pulse = followed.pulse(now, worker.device, enlisted=agent.host.enlisted)
         is_before_loop = followed.activity in (Activity.SET_UP, Activity.RECOVERING)
         pulse.unreported = is_before_loop and followed.reported_in < agent.host.term
-        pulse.set_up_seconds = self._set_up_seconds
+        pulse.is_replacement, pulse.set_up_seconds = worker.replacement, self._set_up_seconds
         return pulse
 
     def _sighting(self, pulses: list[Pulse]) -> posts.Sighting:

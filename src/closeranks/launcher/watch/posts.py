@@ -44,6 +44,7 @@ class Pulse(Struct, kw_only=True, omit_defaults=True):
     """The process is in its first steps, which may compile."""
     unreported: bool = False
     """It is in its set-up or an earlier term's recovery, and no recovery can go on until it is through."""
+    is_replacement: bool = False
     set_up_seconds: float = 0.0
     """The longest that a worker on its host has taken to get from its start to the loop."""
     paused: str | None = None
