@@ -1,11 +1,11 @@
 """The examples of a page run, in order, as one script on 4 ranks."""
 
 import re
-import socket
 from pathlib import Path
 
 import pytest
 
+from tests.ports import free_port
 from tests.ranks import run_ranks
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -23,7 +23,5 @@ def run_page(name):
 
 @pytest.mark.parametrize("name", ["groups.md", "wrong-groups.md", "optimizers.md"])
 def test_examples_run(name):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "CUDA_VISIBLE_DEVICES": ""}
+    env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "CUDA_VISIBLE_DEVICES": ""}
     assert min(run_ranks(run_page, 4, name, backend=None, env=env)) > 0

@@ -12,7 +12,8 @@ from pathlib import Path
 
 import psutil
 
-from tests.hosts.network import SCRIPTS, Machine, die_with_parent, free_port
+from tests.hosts.network import SCRIPTS, Machine, die_with_parent
+from tests.ports import free_port
 from tests.recovery import harness
 
 TIMEOUT = 3.0

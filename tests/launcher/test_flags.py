@@ -8,6 +8,8 @@ import sys
 
 import pytest
 
+from tests.ports import free_port
+
 REPORT = (
     "import json, os, sys\n"
     "print(json.dumps([dict(os.environ), sys.argv, sys.path[0], __name__]) + '\\n', end='')\n"
@@ -27,11 +29,6 @@ def closeranks_run(folder, *arguments, script=REPORT):
 def reports(done):
     assert done.returncode == 0, done.stderr
     return sorted(map(json.loads, done.stdout.splitlines()), key=lambda report: report[0]["RANK"])
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 @pytest.mark.parametrize("joiner", "-_")

@@ -4,7 +4,6 @@ import io
 import os
 import resource
 import signal
-import socket
 import time
 from contextlib import redirect_stderr
 from functools import partial
@@ -14,6 +13,7 @@ from torch import nn
 
 import closeranks as cr
 from closeranks.state.checkpoints import Folder
+from tests.ports import free_port
 from tests.ranks import run_ranks
 
 
@@ -72,12 +72,7 @@ def whole(value):
 
 def train(ranks, folder=None, **options):
     """Returns what each rank ended with."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        env = {
-            "MASTER_ADDR": "127.0.0.1",
-            "MASTER_PORT": str(probe.getsockname()[1]),
-            "CUDA_VISIBLE_DEVICES": "",
-        }
+    env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "CUDA_VISIBLE_DEVICES": ""}
     return run_ranks(_train, ranks, folder, options, backend=None, env=env)
 
 

@@ -4,11 +4,11 @@ import os
 import re
 import runpy
 import signal
-import socket
 import sys
 import traceback
 from pathlib import Path
 
+from tests.ports import free_port
 from tests.transport.processes import Child
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "weight_sync"
@@ -51,9 +51,12 @@ def run_example(pipe, folder):
     save_tiny_model(folder / "model")
     from transformers import AutoModelForCausalLM, AutoTokenizer  # noqa: F401
 
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    world = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
+    world = {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(free_port()),
+        "WORLD_SIZE": "2",
+        "LOCAL_WORLD_SIZE": "2",
+    }
     common = [folder / "channel", "--model", folder / "model"]
     generators = [
         fork_script(folder / "a.log", "generator.py", *common),
