@@ -23,7 +23,7 @@ import pytest
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from tests.soak.driver import soak
-from tests.soak.live import Setting, SoakError
+from tests.soak.live import PATIENCE, Setting, SoakError
 
 LAYOUTS = ("ddp", "fsdp", "grid")
 
@@ -104,7 +104,7 @@ def main() -> int:
     parser.add_argument(
         "--slice", type=float, metavar="SECONDS", help="Run one job, and strike it this long."
     )
-    parser.add_argument("--deadline", type=float, default=60, help="A longer recovery is a hang.")
+    parser.add_argument("--deadline", type=float, default=PATIENCE, help="A longer recovery is a hang.")
     args = parser.parse_args()
     args.folder = (args.folder or Path(tempfile.mkdtemp(prefix="soak-"))).absolute()
     wanted = {

@@ -10,7 +10,7 @@ import time
 from collections import Counter
 from dataclasses import replace
 
-from tests.soak.live import LiveJob, SoakError
+from tests.soak.live import PATIENCE, LiveJob, SoakError
 
 _ALLOWED_GROWTH = {"descriptors": 8, "threads": 6, "shared mappings": 6}
 _ALLOWED_GROWTH |= dict.fromkeys(("resident MB", "heap MB", "shared MB", "tensor MB"), 24)
@@ -129,7 +129,7 @@ def check_bits(rough, calm):
             raise SoakError(f"different bits on rank {line.rank} (pid {line.pid}) after step {line.step}")
 
 
-def soak(folder, setting, *, faults, seed, seconds=float("inf"), patience=60):
+def soak(folder, setting, *, faults, seed, seconds=float("inf"), patience=PATIENCE):
     """Strike until there were `faults`, or for `seconds`. Returns the figures, with any leaks.
 
     Raises `SoakError` for different bits, a hang, an early end, or a loss that it did not cause.

@@ -16,6 +16,8 @@ from tests.hosts.network import Etcd, Machine, Network
 
 SCRIPT = Path(__file__).with_name("train.py")
 Line = namedtuple("Line", "rank step pid checksum")
+PATIENCE = 50
+"""In seconds. At 60 the job replaces a stuck rank by itself, and that rank's stacks would be lost."""
 
 
 class SoakError(AssertionError):
@@ -75,7 +77,7 @@ def _usage(process):
 class LiveJob:
     """Across hosts, each agent has a network namespace, and one spare host is kept coming."""
 
-    def __init__(self, folder, setting, *, steps=None, spares=0, patience=60):
+    def __init__(self, folder, setting, *, steps=None, spares=0, patience=PATIENCE):
         self.folder, self.setting, self.patience = Path(folder), setting, patience
         self.lines, self.events = [], []
         self.latest = {}

@@ -52,6 +52,12 @@ class Communicator(ABC):
         running again in the same memory.
         """
 
+    def unblock(self) -> None:  # noqa: B027
+        """End the device's waits for the other members, and return at once. `abandon` follows.
+
+        All of a process's communicators get this first, because to free one can wait for the whole device.
+        """
+
     @abstractmethod
     def abandon(self) -> None:
         """Stop all operations and free everything, from any thread and without blocking.

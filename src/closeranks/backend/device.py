@@ -1,5 +1,6 @@
 """The communicator for an accelerator: NCCL or XCCL, with Gloo beside it for CPU tensors."""
 
+import threading
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -21,6 +22,7 @@ class DeviceCommunicator(Communicator):
         self._device = blueprint.device
         torch.accelerator.set_device_index(self._device.index)
         self._recoverable = blueprint.recoverable
+        self._abort_once = threading.Lock()
         self._side = GlooCommunicator(replace(blueprint, store=dist.PrefixStore("cpu", blueprint.store)))
         try:
             library = DeviceLibrary(
@@ -82,10 +84,17 @@ class DeviceCommunicator(Communicator):
         library.launch(operation)
         work.complete()
 
+    def unblock(self) -> None:
+        self._begin_abort()
+
     def abandon(self) -> None:
+        self._begin_abort()
         self._side.abandon()
+
+    def _begin_abort(self) -> None:
         # One thread each: an abort can wait for the kernels of another communicator, until that one's.
-        in_background(self._abort)
+        if self._abort_once.acquire(blocking=False):
+            in_background(self._abort)
 
     def _abort(self) -> None:
         library, self._library = self._library, None

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from torch.distributed import PrefixStore, Store
 
 from closeranks._compat.c10d import clone_of
-from closeranks.backend import kinds, turns
+from closeranks.backend import kinds, leftovers, turns
 from closeranks.backend.communicator import Blueprint, Communicator
 from closeranks.backend.errors import FaultError
 from closeranks.backend.operations import Kind, Operation
@@ -92,6 +92,7 @@ class Link:
 
     def connect(self, store: Store, *, wait: bool) -> None:
         """Make the communicator, under a prefix of `store` that no earlier one has used."""
+        leftovers.free(self.blueprint.device)
         blueprint = replace(self.blueprint, store=PrefixStore(self.network.fresh_prefix(self.key), store))
         build = self._build = _Build(blueprint)
         self._handle = -1
@@ -134,6 +135,10 @@ class Link:
         """Stop waiting for a communicator that is not made yet."""
         if self._build is not None and self._build.communicator is None:
             self._build.abandon()
+
+    def unblock(self) -> None:
+        if self._build is not None and self._build.communicator is not None:
+            self._build.communicator.unblock()
 
     def abandon(self) -> None:
         if self._build is not None:

@@ -18,6 +18,7 @@ from typing import TypeVar
 import torch
 from torch.distributed import Store
 
+from closeranks.backend import leftovers
 from closeranks.backend.communicator import Blueprint
 from closeranks.backend.errors import FaultError
 from closeranks.backend.link import Link
@@ -100,6 +101,7 @@ class Network:
         with self._lock:
             self.links.pop(link.key, None)
         link.close()
+        leftovers.free(link.blueprint.device)
 
     def discard(self, link: Link) -> None:
         """Abandon a group, and fail its operations."""
@@ -149,6 +151,8 @@ class Network:
         """Abandon the communicators of the terms before `new_term`, which frees the device."""
         with self._lock:
             if self.term < new_term:
+                for link in self.links.values():
+                    link.unblock()
                 for link in self.links.values():
                     link.abandon()
 

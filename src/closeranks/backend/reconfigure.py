@@ -20,7 +20,7 @@ import msgspec
 import torch.distributed as dist
 
 from closeranks._compat.members import is_default, rank_in_default_group, set_members
-from closeranks.backend import kinds
+from closeranks.backend import kinds, leftovers
 from closeranks.backend.communicator import Blueprint, Communicator
 from closeranks.backend.link import Link
 from closeranks.backend.operations import Kind, Operation
@@ -103,6 +103,7 @@ class Reconfiguration:
             self._latest.fail(RuntimeError("a later reconfigure took its place"))
         link.network.discard(link)
         link.adopt(link.blueprint, None)
+        in_background(partial(leftovers.free, blueprint.device))  # Another group may hold the device up.
         work = self._latest = _Reconfiguring(
             Operation(Kind.BARRIER), link.network, lenient=False, verified=False
         )

@@ -22,6 +22,7 @@ from torch.distributed import DistError
 from torch.futures import Future
 
 from closeranks._compat.profiling import labelled
+from closeranks.backend import leftovers
 from closeranks.backend.communicator import Blueprint
 from closeranks.backend.device import DeviceCommunicator
 from closeranks.backend.operations import Kind, Operation
@@ -227,20 +228,30 @@ class CudaCommunicator(DeviceCommunicator):
             os._exit(1)
         self.abandon()
 
+    def unblock(self) -> None:
+        if (shared := self._shared) is not None:
+            shared[0].board.spoil(shared[1].round)
+
     def abandon(self) -> None:
         shared, self._shared = self._shared, None
         if shared is not None:
-            in_background(partial(self._release, *shared[:2]))
+            released = threading.Event()
+            leftovers.add(released.wait)  # So that the next term's buffers do not come on top of these.
+            in_background(partial(self._release, *shared[:2], released))
             super().abandon()
 
-    def _release(self, neighbours: Neighbours, stream: Stream) -> None:
-        neighbours.hang_up()
-        if not self._recoverable:
-            # Freeing this stream frees the others' too. Let them first fail what they have pending.
-            deadline = time.monotonic() + _GRACE_SECONDS
-            while len(neighbours.gone()) < len(neighbours.buffers) - 1 and time.monotonic() < deadline:
-                time.sleep(0.002)
-        stream.release(self._issuing)
+    def _release(self, neighbours: Neighbours, stream: Stream, released: threading.Event) -> None:
+        try:
+            neighbours.hang_up()
+            if not self._recoverable:
+                # Freeing this stream frees the others' too. Let them first fail what they have pending.
+                deadline = time.monotonic() + _GRACE_SECONDS
+                while len(neighbours.gone()) < len(neighbours.buffers) - 1 and time.monotonic() < deadline:
+                    time.sleep(0.002)
+            stream.release(self._issuing)
+            neighbours.give_up_mappings()
+        finally:
+            released.set()
 
     def close(self) -> None:
         if self._failure is not None:
@@ -249,4 +260,5 @@ class CudaCommunicator(DeviceCommunicator):
         shared, self._shared = self._shared, None
         if shared is not None:
             shared[0].hang_up()
+            shared[0].give_up_mappings()
         super().close()

@@ -11,11 +11,13 @@ import socket
 import struct
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 
 from torch import Tensor
 
+from closeranks.backend import leftovers
 from closeranks.backend.communicator import Blueprint
 from closeranks.backend.symmetric import pool
 from closeranks.backend.symmetric.board import Board
@@ -38,10 +40,11 @@ def _is_this_user(connection: socket.socket) -> bool:
     return bool(_CREDENTIALS.unpack(credentials)[1] == os.geteuid())
 
 
-def _unmap(pid: int, memory: SharedMemory, device: int) -> None:
+def _unmap(pid: int, mapped: dict[tuple[int, int], Shareable], device: int) -> None:
     if pid == os.getpid():
         with suppress(cuda.CudaError):  # After a device error, the context has nothing left to undo.
-            cuda.page_unlock(memory.address, device)
+            cuda.page_unlock(mapped[0, _BOARD].address, device)
+    mapped.clear()
 
 
 class Doorway:
@@ -87,6 +90,8 @@ class Neighbours:
     """As the group's device sees it."""
     buffers: list[int]
     """The address of each member's staging buffer."""
+    give_up_mappings: Callable[[], object]
+    """On a device: make them `leftovers` now, and not only when this object is dropped."""
 
     def __init__(self, blueprint: Blueprint, sockets: dict[int, socket.socket], buffer: Shareable) -> None:
         self.buffer_bytes = buffer.nbytes
@@ -114,7 +119,9 @@ class Neighbours:
         flags = cuda.driver().CU_MEMHOSTREGISTER_PORTABLE | cuda.driver().CU_MEMHOSTREGISTER_DEVICEMAP
         with cuda.on_device(device):
             cuda.call("cuMemHostRegister", memory.address, memory.nbytes, flags)
-            weakref.finalize(self, _unmap, os.getpid(), memory, device).atexit = False
+            unmap = partial(_unmap, os.getpid(), self._mapped, device)
+            self.give_up_mappings = give_up = weakref.finalize(self, leftovers.add, unmap)
+            give_up.atexit = False
             return int(cuda.call("cuMemHostGetDevicePointer", memory.address, 0))
 
     def _offer(self, number: int, memory: Shareable) -> None:
