@@ -51,9 +51,10 @@ def test_fsdp2_and_each_optimizer(tmp_path):
     check(tmp_path, arguments("own", *OPTIMIZERS, "fsdp", steps=11), faults + everyone, ranks=2)
 
 
-def test_a_compiled_hugging_face_model_with_activation_checkpointing(tmp_path):
+@pytest.mark.parametrize("gpu", [False, pytest.param(True, marks=pytest.mark.gpu)], ids=["cpu", "gpu"])
+def test_a_compiled_hugging_face_model_with_activation_checkpointing(gpu, tmp_path):
     pytest.importorskip("transformers")
-    check(tmp_path, arguments("hf", steps=5), [kill(1, "hf.backward", 2)], ranks=2)
+    check(tmp_path, arguments("hf", steps=5), [kill(1, "hf.backward", 2)], ranks=2, gpu=gpu)
 
 
 @pytest.mark.gpu

@@ -264,8 +264,13 @@ class HuggingFace(Layout):
         )
         model = LlamaForCausalLM(config).to(self.job.device).train()
         model.gradient_checkpointing_enable({"use_reentrant": False})
+        backend = "aot_eager"  # Inductor's C++ takes minutes on 2 cores.
+        if self.job.device.type == "cuda":
+            backend = "inductor"
+            torch.use_deterministic_algorithms(True)
+            torch.compiler.config.force_disable_caches = True  # As for a newcomer on another host.
         for layer in model.model.layers:
-            layer.compile(backend="aot_eager")
+            layer.compile(backend=backend)
         model.model.norm.register_forward_hook(self._reach)
         cr.shard(model, groups=self.groups)
         assert all(hasattr(layer, "reshard") for layer in model.model.layers)
