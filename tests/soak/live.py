@@ -175,7 +175,6 @@ class LiveJob:
         with (self.folder / "stacks").open("a") as file:  # To tell what a leak is made of.
             for process in (worker, worker.parent()):
                 print(process.pid, *process.open_files(), *process.net_connections(), sep="\n", file=file)
-        self.signal(worker.pid, signal.SIGUSR1)
         usages = {"worker": _usage(worker) | json.loads(report.read_text()), "agent": _usage(worker.parent())}
         return {(who, what): n for who, usage in usages.items() for what, n in usage.items()}
 

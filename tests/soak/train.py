@@ -50,6 +50,7 @@ def report_memory():
     if job.device.type == "cuda":
         free, total = torch.cuda.mem_get_info()
         sizes |= {"tensor MB": torch.cuda.memory_reserved(), "whole GPU MB": total - free}
+    faulthandler.dump_traceback(stacks)  # From a signal, this could crash a worker that is running.
     calls = [frame.f_code for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top)]
     report = {name: size >> 20 for name, size in sizes.items()}
     report["blocked builds"] = calls.count(kinds.build.__code__)

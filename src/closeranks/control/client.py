@@ -13,15 +13,33 @@ from typing import Any, TypeVar
 
 from closeranks.control import environment
 from closeranks.control.channel import Channel
-from closeranks.control.messages import Borrow, Downward, Hello, Lent, Raised, Refused, Upward, Welcome
+from closeranks.control.messages import (
+    Borrow,
+    Downward,
+    Hello,
+    Lent,
+    Raised,
+    Refused,
+    Upward,
+    Welcome,
+    WriteStacks,
+)
 
 _TRACEBACK_KEPT = 20_000
 _T = TypeVar("_T")
 
 
 def stacks_signal() -> int:
-    """On this signal a worker writes its Python stacks, whether or not it holds the GIL."""
+    """On this signal a worker writes its Python stacks, even if a thread keeps the GIL.
+
+    That can crash a worker in which Python is running, so it is only for one that ignores `WriteStacks`.
+    """
     return signal.SIGRTMIN + 7
+
+
+def _write_stacks(file: int) -> None:
+    if not os.fstat(file).st_size:  # Or the signal came first, and caught the thread that kept the GIL.
+        faulthandler.dump_traceback(file, all_threads=True)
 
 
 class Client:
@@ -49,6 +67,7 @@ class Client:
         self.ring, stacks = descriptors
         self.dump_folder = welcome.dump_folder
         faulthandler.register(stacks_signal(), stacks, all_threads=True)
+        self.on(WriteStacks, lambda _: _write_stacks(stacks))
         self._early = greeting[1:]
         threading.Thread(target=self._listen, name="closeranks-client", daemon=True).start()
 

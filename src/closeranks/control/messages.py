@@ -85,6 +85,10 @@ class Notice(Message, frozen=True):
     text: str
 
 
+class WriteStacks(Message, frozen=True):
+    """Write every thread's Python stack to the file that came with the welcome."""
+
+
 class Dump(Message, frozen=True):
     """Write torch's own recorder to the dump folder."""
 
@@ -98,4 +102,4 @@ class Refused(Message, frozen=True):
 
 
 Upward = membership.FromWorker | Hello | Borrow | Raised | Leaving | Paused | Traits | Notice | Dumped
-Downward = membership.ToWorker | Welcome | Site | Lent | Vacate | Dump | Refused
+Downward = membership.ToWorker | Welcome | Site | Lent | Vacate | WriteStacks | Dump | Refused

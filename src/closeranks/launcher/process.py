@@ -1,5 +1,6 @@
 """One worker process, as its agent sees it from outside."""
 
+import asyncio
 import os
 import secrets
 import signal
@@ -9,13 +10,14 @@ from pathlib import Path
 
 from closeranks.control.channel import Channel
 from closeranks.control.client import stacks_signal
-from closeranks.control.messages import Downward, Raised, Upward
+from closeranks.control.messages import Downward, Raised, Upward, WriteStacks
 from closeranks.diagnosis.wording import ending_text
 from closeranks.launcher.output import Output
 from closeranks.membership.messages import Cause, Fault
 from closeranks.recorder import Ending, Ring
 
 _STACKS_KEPT = 64 << 10
+_ANSWER_SECONDS = 0.15
 _PF_EXITING = 0x4
 
 
@@ -41,6 +43,7 @@ class Process:
         """Seconds, while the agent itself ran. None if it was running at the last probe."""
         self.ending: Ending | None = None
         """Set when it is lost or has exited."""
+        self._insisting: asyncio.TimerHandle | None = None
 
     def tell(self, message: Downward, descriptors: tuple[int, ...] = ()) -> None:
         if self.held is not None:
@@ -74,7 +77,15 @@ class Process:
         """`stacks` has them a moment later."""
         os.ftruncate(self.stacks_file, 0)
         os.lseek(self.stacks_file, 0, os.SEEK_SET)
-        if self.script_pid is not None and self.channel is not None and self.ending is None:
+        if self.channel is None or self.ending is not None:
+            return
+        self.channel.send(WriteStacks())
+        if self._insisting is None:
+            self._insisting = asyncio.get_running_loop().call_later(_ANSWER_SECONDS, self._insist_on_stacks)
+
+    def _insist_on_stacks(self) -> None:
+        self._insisting = None
+        if self.script_pid is not None and self.ending is None and not os.fstat(self.stacks_file).st_size:
             with suppress(ProcessLookupError):
                 os.kill(self.script_pid, stacks_signal())
 
@@ -115,5 +126,7 @@ class Process:
         return self.fault(Cause.SIGNAL, detail, "" if is_external else detail)
 
     def close(self) -> None:
+        if self._insisting is not None:
+            self._insisting.cancel()
         self.ring.close()
         os.close(self.stacks_file)
