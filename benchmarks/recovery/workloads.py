@@ -29,6 +29,7 @@ parser.add_argument("--batch", type=int, default=1)
 parser.add_argument("--beside-stock", action="store_true")
 parser.add_argument("--realistic", action="store_true")
 parser.add_argument("--padded", action="store_true", help="A tiny model, and a sleep of 100 ms in each step.")
+parser.add_argument("--as-replica", action="store_true", help="A lone rank acts as if it had replicas.")
 args = parser.parse_args()
 log = os.open(args.folder / "steps.jsonl", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
 if args.realistic:
@@ -76,6 +77,10 @@ def train(model, optimizer, batch, device="cpu"):
 def closeranks():
     import closeranks as cr
 
+    if args.as_replica:
+        from closeranks.state.protected import ProtectedState
+
+        ProtectedState.is_replicated = property(lambda _: True, lambda *_: None)
     job = cr.init()
     model = cr.replicate(GPT().to(job.device), groups=job.groups)
     optimizer = torch.optim.AdamW(model.parameters())
