@@ -16,8 +16,8 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from closeranks.transport import Endpoint, SharedMemory
+from tests.hosts.etcd import Etcd
 from tests.hosts.harness import TIMEOUT, Job
-from tests.hosts.network import Etcd
 
 
 def time_to_move(size: int) -> float:

@@ -108,7 +108,7 @@ class Job:
         if self._etcd is not None:
             meeting = ["--rdzv-backend=etcd", f"--rdzv-endpoint={self._etcd.endpoints}"]
         elif node is None:
-            meeting = ["--rdzv-backend=c10d", f"--rdzv-endpoint={first.address}:{self._port}"]
+            meeting = ["--rdzv-backend=c10d", f"--rdzv-endpoint={first.at(self._port)}"]
         else:
             meeting = [f"--master-addr={first.address}", f"--master-port={self._port}"]
         command = [sys.executable, "-m", "closeranks", "run", *self._flags, *meeting, f"--run-dir={run_dir}"]

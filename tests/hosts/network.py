@@ -12,11 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.ports import free_port
-from tests.recovery.harness import wait_until
-
 SCRIPTS = Path(__file__).parent / "scripts"
-SWITCH_ADDRESS = "10.213.0.250"
+_SWITCH = 250
 _LIBC, _PR_SET_PDEATHSIG = ctypes.CDLL(None), 1
 
 
@@ -40,6 +37,9 @@ class Machine:
     def prefix(self):
         return ["ip", "netns", "exec", self.namespace] if self.namespace else []
 
+    def at(self, port):
+        return f"[{self.address}]:{port}" if ":" in self.address else f"{self.address}:{port}"
+
     def run(self, *command, **options):
         subprocess.run([*self.prefix, *command], check=True, capture_output=True, text=True, **options)
 
@@ -59,18 +59,20 @@ class Machine:
 
 
 class Network:
-    def __init__(self):
+    def __init__(self, *, ipv6=False):
+        """With `ipv6`, a machine has no IPv4 address but loopback."""
+        self._subnet, self._mask = ("fd00:213::", "64 nodad") if ipv6 else ("10.213.0.", "24")
         self._name = f"closeranks-{os.getpid()}-{secrets.token_hex(3)}"
         self._machines, self._cables = [], []
 
     def __enter__(self):
         require("ip", "nft")
         try:
-            self.switch = self._namespace("switch", SWITCH_ADDRESS)
+            self.switch = self._namespace("switch", _SWITCH)
         except subprocess.CalledProcessError as error:
             pytest.skip(f"cannot make a network namespace, which takes root: {error.stderr.strip()}")
-        self._ip(self.switch, "link add bridge0 type bridge", f"address add {SWITCH_ADDRESS}/24 dev bridge0")
-        self._ip(self.switch, "link set bridge0 address 02:00:00:00:00:fa up")
+        self._ip(self.switch, "link add bridge0 address 02:00:00:00:00:fa type bridge")
+        self._bring_up(self.switch, "bridge0")
         return self
 
     def __exit__(self, *exception):
@@ -80,8 +82,11 @@ class Network:
         for machine in self._machines:
             subprocess.run(["ip", "netns", "delete", machine.namespace], check=False)
 
-    def _namespace(self, name, address):
-        machine = Machine(address, f"{self._name}-{name}")
+    def _bring_up(self, machine, device):
+        self._ip(machine, f"address add {machine.address}/{self._mask} dev {device}", f"link set {device} up")
+
+    def _namespace(self, name, number):
+        machine = Machine(f"{self._subnet}{number}", f"{self._name}-{name}")
         Machine().run("ip", "netns", "add", machine.namespace)
         self._machines.append(machine)
         self._ip(machine, "link set lo up")
@@ -94,7 +99,7 @@ class Network:
     def machine(self, *, delay=0):
         """`delay` is in seconds, each way."""
         number = len(self._machines)
-        machine, port = self._namespace(number, f"10.213.0.{number}"), f"port{number}"
+        machine, port = self._namespace(number, number), f"port{number}"
         if delay:
             command = [
                 *self.switch.prefix,
@@ -112,49 +117,5 @@ class Network:
         self._ip(
             self.switch, f"link set eth0 netns {machine.namespace}", f"link set {port} master bridge0 up"
         )
-        self._ip(machine, f"address add {machine.address}/24 dev eth0", "link set eth0 up")
+        self._bring_up(machine, "eth0")
         return machine
-
-
-class Etcd:
-    """A cluster whose members all run on `machine`."""
-
-    def __init__(self, folder, machine=None, members=1):
-        require("etcd")
-        self._folder, self._machine = Path(folder), machine or Machine()
-        self._ports = [(free_port(), free_port()) for _ in range(members)]
-        self.endpoints = ",".join(f"{self._machine.address}:{client}" for client, _ in self._ports)
-        self.members = []
-
-    def __enter__(self):
-        url = f"http://{self._machine.address}"
-        cluster = ",".join(f"m{n}={url}:{peer}" for n, (_, peer) in enumerate(self._ports))
-        self._folder.mkdir(parents=True)
-        for number, (client, peer) in enumerate(self._ports):
-            flags = {
-                "name": f"m{number}",
-                "data-dir": self._folder / str(number),
-                "listen-client-urls": f"{url}:{client}",
-                "advertise-client-urls": f"{url}:{client}",
-                "listen-peer-urls": f"{url}:{peer}",
-                "initial-advertise-peer-urls": f"{url}:{peer}",
-                "initial-cluster": cluster,
-            }
-            command = [*self._machine.prefix, "etcd", *(f"--{key}={value}" for key, value in flags.items())]
-            with (self._folder / f"{number}.log").open("w") as log:
-                self.members.append(
-                    subprocess.Popen(command, stdout=log, stderr=log, preexec_fn=die_with_parent)
-                )
-        try:
-            for number in range(len(self.members)):
-                log = self._folder / f"{number}.log"
-                wait_until(lambda log=log: "ready to serve client requests" in log.read_text(), "etcd", 60)
-        except BaseException:
-            self.__exit__()
-            raise
-        return self
-
-    def __exit__(self, *exception):
-        for member in self.members:
-            member.kill()
-            member.wait()

@@ -6,8 +6,8 @@ import time
 
 import pytest
 
+from tests.hosts.etcd import Etcd
 from tests.hosts.harness import TIMEOUT, Job
-from tests.hosts.network import Etcd
 
 
 class Story:

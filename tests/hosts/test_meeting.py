@@ -13,8 +13,8 @@ from closeranks.launcher.hosts import rendezvous
 from closeranks.launcher.hosts.frames import Hello, differences
 from closeranks.launcher.hosts.line import Line
 from closeranks.launcher.tasks import until
+from tests.hosts.etcd import Etcd
 from tests.hosts.harness import Job
-from tests.hosts.network import Etcd
 
 
 def started(job):

@@ -11,8 +11,9 @@ from pathlib import Path
 
 import psutil
 
+from tests.hosts.etcd import Etcd
 from tests.hosts.harness import Job
-from tests.hosts.network import Etcd, Machine, Network
+from tests.hosts.network import Machine, Network
 
 SCRIPT = Path(__file__).with_name("train.py")
 Line = namedtuple("Line", "rank step pid checksum")
