@@ -107,6 +107,7 @@ def test_endpoints_of_etcd():
         ({"conf": "timeout"}, "KEY=VALUE"),
         ({"conf": "timeout=nan"}, "positive number"),
         ({"conf": "cacert=/no/such"}, "no such file"),
+        ({"backend": "etcd", "endpoint": "a", "run_id": "j", "conf": "protocol=htps"}, "http or https"),
     ],
 )
 def test_bad_flags_are_named(flags, words):

@@ -10,7 +10,11 @@ class ListenError(LaunchError):
     def __init__(self, address: str, port: int, cause: Exception) -> None:
         self.errno = getattr(cause, "errno", None) or 0
         why = os.strerror(self.errno) if self.errno > 0 else cause
-        super().__init__(f"cannot listen on {address}:{port}: {why}")
+        super().__init__(f"cannot listen on {joined(address, port)}: {why}")
+
+
+def joined(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def family_of(address: str) -> socket.AddressFamily:

@@ -71,14 +71,16 @@ class Embedded(Election):
         if node:
             return
         # The name may be a service's or a gateway's, which is no address of this host.
-        address = "0.0.0.0" if means_any_address(host) or not is_local(target) else target
+        own = self._candidate.address
+        anywhere = "::" if ":" in own and ":" in target else "0.0.0.0"
+        address = anywhere if means_any_address(host) or not is_local(target) else target
         try:
             listener = listen(address, port)
         except ListenError as error:
             if error.errno == errno.EADDRINUSE and node is None:
                 return
             raise
-        self._address = self._candidate.address if address == "0.0.0.0" else target, port
+        self._address = own if address == anywhere else target, port
         await self._candidate.take_office(listener, None, None, None)
 
     async def locate(self) -> HostPort:

@@ -1,5 +1,6 @@
 """The few calls of etcd's v3 API that an election needs, through its JSON gateway."""
 
+import errno
 import ssl
 from base64 import b64decode, b64encode
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ import aiohttp
 import msgspec
 
 from closeranks.launcher.config import LaunchError, Rendezvous
+from closeranks.launcher.listening import joined
 
 
 class EtcdError(Exception):
@@ -32,8 +34,10 @@ def _tls(rendezvous: Rendezvous) -> ssl.SSLContext:
         context = ssl.create_default_context(cafile=files.get("cacert"))
         if "cert" in files:
             context.load_cert_chain(files["cert"], files.get("key"))
-    except ssl.SSLError as error:
-        raise LaunchError(f"--rdzv-conf: cannot use the certificates: {error}") from None
+    except OSError as error:
+        # EINVAL is all that is left of OpenSSL's failure to prompt.
+        why = "the key has a passphrase, and there is no terminal" if error.errno == errno.EINVAL else error
+        raise LaunchError(f"--rdzv-conf: cannot use the certificates: {why}") from None
     return context
 
 
@@ -42,8 +46,7 @@ class Etcd:
 
     def __init__(self, rendezvous: Rendezvous, *, timeout: float) -> None:
         scheme = "https" if rendezvous.uses_tls else "http"
-        hosts = [(f"[{host}]" if ":" in host else host, port) for host, port in rendezvous.endpoints]
-        self._members = [f"{scheme}://{host}:{port}" for host, port in hosts]
+        self._members = [f"{scheme}://{joined(*endpoint)}" for endpoint in rendezvous.endpoints]
         connector = aiohttp.TCPConnector(ssl=_tls(rendezvous) if rendezvous.uses_tls else True)
         self._session = aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(timeout))
 

@@ -124,6 +124,10 @@ class Member:
             await self._election.start()
             self.agent.is_essential = self._office is not None
         else:
+            if self._rendezvous.tls_files and not self._rendezvous.uses_tls:
+                self._journal.say(
+                    "--rdzv-conf names certificates, which are not used without protocol=https."
+                )
             self._store.start()  # So that a new coordinator need not wait for torch to load.
         self._tasks = [
             background(self._line.run()),

@@ -13,6 +13,8 @@ from closeranks.launcher.listening import family_of
 
 _MAX_NODES = 1 << 16
 _PORTS = {"static": 29500, "c10d": 29400, "etcd": 2379}
+_TLS_OPTIONS = {"cacert": "ca_cert", "cert": "ssl_cert", "key": "ssl_cert_key"}
+"""As torchrun's etcd backend names them, and as its etcd-v2 does."""
 _ENDPOINT = re.compile(
     r"(?:(?P<scheme>https?)://)?(?:\[(?P<v6>[0-9A-Fa-f:.]+)\]|(?P<host>[\w.-]+))(?::(?P<port>\d+))?"
 )
@@ -74,12 +76,9 @@ def read(
         raise LaunchError("only --rdzv-backend etcd takes several endpoints")
     if not all(port for _, port in endpoints):
         raise LaunchError("the hosts of a job cannot meet on port 0. Name a port.")
-    files: dict[str, Path] = {
-        name: Path(options[name]) for name in ("cacert", "cert", "key") if name in options
-    }
-    for name, path in files.items():
-        if not path.is_file():
-            raise LaunchError(f"--rdzv-conf {name}={path}: there is no such file")
+    protocol = options.get("protocol", "http").lower()
+    if backend == "etcd" and protocol not in ("http", "https"):
+        raise LaunchError(f"--rdzv-conf: the protocol must be http or https, not {protocol!r}")
     return Rendezvous(
         uses_etcd=backend == "etcd",
         endpoints=endpoints,
@@ -88,9 +87,19 @@ def read(
         local_addr=local_addr,
         host_timeout=host_timeout or _join_timeout(options),
         key_prefix=options.get("key_prefix", "/closeranks").rstrip("/"),
-        uses_tls=options.get("protocol") == "https" or endpoint.startswith("https://"),
-        tls_files=files,
+        uses_tls=protocol == "https" or endpoint.startswith("https://"),
+        tls_files=_tls_files(options),
     )
+
+
+def _tls_files(options: Mapping[str, str]) -> dict[str, Path]:
+    files = {}
+    for role, other_name in _TLS_OPTIONS.items():
+        if (name := role if role in options else other_name) in options:
+            files[role] = path = Path(options[name])
+            if not path.is_file():
+                raise LaunchError(f"--rdzv-conf {name}={path}: there is no such file")
+    return files
 
 
 def _options(conf: str) -> dict[str, str]:

@@ -9,6 +9,7 @@ from closeranks.launcher.config import Rendezvous
 from closeranks.launcher.hosts.line import Line
 from closeranks.launcher.hosts.neighbours import Neighbours, SeatRecords
 from closeranks.launcher.hosts.rescue import records_in, rescue
+from closeranks.launcher.listening import joined
 from closeranks.launcher.tasks import until
 from closeranks.membership.messages import End
 from closeranks.membership.orphans import Outlook, is_orphaned
@@ -31,11 +32,16 @@ class Vigil:
     async def run(self, problem: Callable[[], str]) -> None:
         """`problem` says why no coordinator can be found, if that is known."""
         rendezvous, timeout = self._rendezvous, self._timeout
-        where = ", ".join(f"{host}:{port}" for host, port in rendezvous.endpoints)
+        where = ", ".join(joined(*endpoint) for endpoint in rendezvous.endpoints)
+        has_said = False
         while True:
             await asyncio.sleep(timeout / 10)
             if self._line.silence < timeout:
+                has_said = False
                 continue
+            if problem() and not has_said:
+                self._agent.journal.say(f"still looking for a coordinator. {problem()}")
+                has_said = True
             outlook = self._outlook()
             if self._agent.host.is_done and outlook.silence > _LAST_TIMEOUTS * timeout:
                 break

@@ -19,7 +19,7 @@ import msgspec
 from closeranks._files import write_atomically
 from closeranks.launcher.config import Config, LaunchError
 from closeranks.launcher.journal import Journal
-from closeranks.launcher.listening import listen
+from closeranks.launcher.listening import joined, listen
 from closeranks.launcher.tasks import until
 from closeranks.launcher.watch import documents, files
 from closeranks.launcher.watch.calls import REQUESTS, Call, Greeting, Reply, receive, send
@@ -126,4 +126,4 @@ def _url(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
     if host in ("0.0.0.0", "::"):
         host = socket.gethostname()
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    return f"http://{joined(host, port)}"
