@@ -11,7 +11,7 @@ from closeranks import FaultError
 from tests.ranks import run_ranks
 
 SIZE = 3
-HAS_PYTHON_BACKENDS = torch.__version__ >= "2.16"
+HAS_PYTHON_BACKENDS = torch.__version__ >= "2.14"
 
 
 def each_rank_has_its_own_factor(rank):
