@@ -7,9 +7,13 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from closeranks._compat import one_sided
+from closeranks._compat.versions import is_before
 from tests.transport.processes import Child
 
-api = pytest.importorskip("torch.distributed._transport", reason="needs torch 2.16")
+if is_before(2, 16):
+    pytest.skip("needs torch 2.16", allow_module_level=True)
+api = one_sided.interface()
 
 
 @pytest.fixture(params=[False, True], ids=["one host", "tcp"])

@@ -9,10 +9,11 @@ from pathlib import Path
 
 import pytest
 
+from closeranks._compat.versions import is_before
 from closeranks.weights import Publisher, PublisherLost, Subscriber
 from tests.weights.states import all_bits, odd_tensors, uniform, value_of
 
-HAS_INTERFACE = importlib.util.find_spec("torch.distributed._transport") is not None
+HAS_INTERFACE = not is_before(2, 16)
 
 
 def exchange(channel, backend):

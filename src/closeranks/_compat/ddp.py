@@ -6,9 +6,10 @@ from functools import partial
 from typing import Any
 
 import torch
-from packaging.version import Version
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+
+from closeranks._compat.versions import is_before
 
 _PINNED = "_closeranks_buckets_are_pinned"
 
@@ -71,7 +72,7 @@ def _broadcast_unseen(ddp: Any, rank: int) -> None:
 @contextmanager
 def broadcasting_unseen(ddp: DistributedDataParallel) -> Iterator[None]:
     """Before torch 2.13 the broadcast counts as a change to each buffer, even to a constant."""
-    if Version(torch.__version__).release < (2, 13):
+    if is_before(2, 13):
         ddp.__dict__["_sync_module_buffers"] = partial(_broadcast_unseen, ddp)
     try:
         yield

@@ -12,6 +12,7 @@ from torch._C import _distributed_c10d as native
 
 from closeranks._compat.c10d import options_for
 from closeranks._compat.nccl_groups import end_open_groups
+from closeranks._compat.versions import is_before
 
 # torch reads these when a backend is made. They keep its watchdog from ending, or stalling, a survivor.
 _SURVIVAL = {
@@ -36,9 +37,9 @@ def library_of(device: torch.device) -> str:
 
 
 def backend_class(name: str) -> Any:
-    # torch 2.16 builds a rewritten NCCL backend in place of the old one.
+    # torch makes its rewritten NCCL backend from 2.15 on. In 2.14 that is opt-in, and takes other arguments.
     candidates = {"nccl": ("ProcessGroupNCCL2", "ProcessGroupNCCL"), "xccl": ("ProcessGroupXCCL",)}
-    legacy = os.environ.get("TORCH_DIST_USE_NCCL2") == "0"
+    legacy = name == "nccl" and (is_before(2, 15) or os.environ.get("TORCH_DIST_USE_NCCL2") == "0")
     for candidate in candidates.get(name, ())[legacy:]:
         if hasattr(native, candidate):
             return getattr(native, candidate)

@@ -1,19 +1,20 @@
-"""torch's one-sided transport interface, which is private and first appears in torch 2.16."""
+"""torch's one-sided transport interface, which is private. torch 2.15 has an earlier one of the same name."""
 
 from importlib import import_module
 from typing import Any
 
 import torch
 
+from closeranks._compat.versions import is_before
+
 
 def interface() -> Any:
     """The module with ``Transport``, ``Notification``, ``new_transport`` and ``wait_all``."""
-    try:
-        return import_module("torch.distributed._transport")
-    except ModuleNotFoundError:
+    if is_before(2, 16):
         raise ImportError(
             f"torch's one-sided transports, RDMA included, need torch 2.16; this is {torch.__version__}"
-        ) from None
+        )
+    return import_module("torch.distributed._transport")
 
 
 def future_work(future: Any, timeout: float | None) -> Any:

@@ -43,7 +43,7 @@ def create_group(arguments: Any, pg_options: Any) -> dist.ProcessGroup:
         options=network.default_options if pg_options is None else options,
         recoverable=network.recoverable,
     )
-    awaits_members = getattr(arguments, "enable_reconfigure", False)  # From torch 2.16 on.
+    awaits_members = getattr(arguments, "enable_reconfigure", False)  # From torch 2.14 on.
     return StableGroup(
         network.add(extras["group_desc"] or "undefined", blueprint, connect=not awaits_members)
     )

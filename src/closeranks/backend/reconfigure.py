@@ -1,4 +1,4 @@
-"""Gives a group new members in place, at the word of anyone: torch 2.16's `reconfigure`, on every version.
+"""Gives a group new members in place, at the word of anyone: torch's `reconfigure`, on every version.
 
 A handle names a small store that its process serves. The new members meet at that of the first of them, so
 they need nothing else in common, and no earlier member has to be alive.
@@ -30,7 +30,7 @@ from closeranks.backend.work import Work
 
 @dataclass(kw_only=True)
 class ReconfigureOptions:
-    """As torch's class of this name, which versions before 2.16 lack. `reconfigure` takes either."""
+    """As torch's class of this name, which versions before 2.14 lack. `reconfigure` takes either."""
 
     uuid: int = 0
     """The same on all members, and new each time."""

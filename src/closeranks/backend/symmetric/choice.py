@@ -59,7 +59,7 @@ def zero_cta(blueprint: Blueprint) -> Communicator | None:
     """The communicator for a group that asked for the policy, or None if it gets the default one."""
     if has_zero_cta(blueprint.device):
         return ZeroCtaCommunicator(blueprint)
-    _say_once(blueprint, "takes the default path: zero_cta needs NVIDIA GPUs and NCCL 2.28 or later")
+    _say_once(blueprint, "takes the default path: zero_cta needs NVIDIA GPUs, and a torch whose NCCL has it")
     return None
 
 
