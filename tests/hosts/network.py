@@ -12,6 +12,8 @@ from pathlib import Path
 
 import pytest
 
+from closeranks.launcher.listening import joined
+
 SCRIPTS = Path(__file__).parent / "scripts"
 _SWITCH = 250
 _LIBC, _PR_SET_PDEATHSIG = ctypes.CDLL(None), 1
@@ -38,7 +40,7 @@ class Machine:
         return ["ip", "netns", "exec", self.namespace] if self.namespace else []
 
     def at(self, port):
-        return f"[{self.address}]:{port}" if ":" in self.address else f"{self.address}:{port}"
+        return joined(self.address, port)
 
     def run(self, *command, **options):
         subprocess.run([*self.prefix, *command], check=True, capture_output=True, text=True, **options)
