@@ -12,20 +12,35 @@ _known: dict[str, tuple[Any, Any]] = {}
 """Every mesh and placement that has been described here, so that a description can be read again."""
 _names: dict[tuple[Any, Any], tuple[str, list[Any]]] = {}
 _meshes: dict[str, Any] = {}
+_described: dict[int, tuple[Any, Any, Any, list[Any]]] = {}
+"""By the id of a spec: it, its placements and its metadata as they were, and their description."""
+_MOST_DESCRIBED = 1 << 15
+
+
+class _Subclasses(dict[type, bool]):
+    """`isinstance` goes through torch's metaclass, which is slow. A snapshot asks thousands of times."""
+
+    def __missing__(self, kind: type) -> bool:
+        module = sys.modules.get("torch.distributed.tensor")
+        self[kind] = module is not None and issubclass(kind, module.DTensor)
+        return self[kind]
+
+
+_are_dtensors = _Subclasses()
 
 
 def is_dtensor(tensor: Tensor) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(tensor, module.DTensor)
+    return _are_dtensors[type(tensor)]
 
 
 def is_wrapper(tensor: Tensor) -> bool:
     """Whether it is of a subclass that keeps its values somewhere of its own."""
-    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    kind = type(tensor)
+    return kind is not Tensor and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 def local_of(tensor: Any) -> Tensor:
-    local: Tensor = tensor._local_tensor if is_dtensor(tensor) else tensor
+    local: Tensor = tensor._local_tensor if _are_dtensors[type(tensor)] else tensor
     return local
 
 
@@ -69,6 +84,17 @@ def _placement(kind: str, fields: dict[str, Any]) -> Any:
 
 
 def describe(tensor: Any) -> list[Any]:
+    """The caller must not change the list."""
+    spec = tensor._spec
+    known = _described.get(id(spec))
+    if known is None or known[1] is not spec.placements or known[2] is not spec.tensor_meta:
+        if len(_described) > _MOST_DESCRIBED:
+            _described.clear()
+        known = _described[id(spec)] = spec, spec.placements, spec.tensor_meta, _description(tensor)
+    return known[3]
+
+
+def _description(tensor: Any) -> list[Any]:
     key = (tensor.device_mesh, tuple(tensor.placements))
     if key not in _names:
         _names[key] = f"{introduce(key[0])}: {key[1]!r}", list(map(_spelled, key[1]))

@@ -133,11 +133,14 @@ def autograd_fields(tensor: Tensor) -> dict[str, Any]:
     """Empty for most tensors."""
     if not is_leaf(tensor):
         return {}
-    fields = {name: hooks for name in _TENSOR_HOOKS if (hooks := getattr(tensor, name))}
+    fields: dict[str, Any] = {}
+    for name in _TENSOR_HOOKS:
+        if hooks := getattr(tensor, name):
+            fields[name] = hooks
     if tensor.requires_grad:
         fields["requires_grad"] = True
-    if tensor.grad is not None:
-        fields["grad"] = tensor.grad
+    if (gradient := tensor.grad) is not None:
+        fields["grad"] = gradient
     return fields
 
 

@@ -1,6 +1,5 @@
 """Scans many files, in several processes when that pays."""
 
-import gc
 import os
 import sys
 from collections.abc import Iterator
@@ -8,6 +7,7 @@ from contextlib import contextmanager
 from itertools import accumulate, repeat
 from pathlib import Path
 
+from closeranks._util.collector import paused_collector
 from closeranks.checker.model import Announcement, Finding, Result
 from closeranks.checker.modules import Modules
 from closeranks.checker.reads import Scanner
@@ -71,12 +71,10 @@ def _scan(files: list[Path], rules: Rules) -> tuple[Result, list[Announcement]]:
 @contextmanager
 def _room_for_trees() -> Iterator[None]:
     """Syntax trees are deep, and so many small objects that automatic collection would dominate."""
-    limit, collecting = sys.getrecursionlimit(), gc.isenabled()
+    limit = sys.getrecursionlimit()
     sys.setrecursionlimit(max(limit, 4000))
-    gc.disable()
     try:
-        yield
+        with paused_collector():
+            yield
     finally:
         sys.setrecursionlimit(limit)
-        if collecting:
-            gc.enable()

@@ -16,6 +16,7 @@ Staging memory is freed to torch's cache as soon as its copies are queued. If a 
 those copies and takes it, so a snapshot never causes an out-of-memory error.
 """
 
+import time
 from bisect import bisect_right
 from collections.abc import Container, Sequence
 from contextlib import suppress
@@ -183,6 +184,7 @@ class DeviceCapture:
 
         self._began = _event()
         copier.kernel.launch(table, sums, 0, len(self._owners))
+        self._launched_at = time.monotonic()
         self._boundary = _event()
         self._sums.copy_(sums, non_blocking=True)
         self._summed = _event()
@@ -237,10 +239,12 @@ class DeviceCapture:
         checksums = self.checksums()
         return all(checksums[tensor] == expected for tensor, expected in self._expected.items())
 
-    def seconds(self) -> float:
-        """For how long it held the script's stream up. Call it after `finish`."""
-        spans = [(self._began, self._boundary)]
+    def seconds(self, host_left_at: float) -> float:
+        """For how long it held the script's stream up once the host had gone on. Call it after `finish`."""
+        seconds: float = self._began.elapsed_time(self._boundary) / 1000
+        seconds = max(0.0, seconds - (host_left_at - self._launched_at))
         if self._stall is not None:
-            self._stall[1].synchronize()
-            spans.append(self._stall)
-        return sum(began.elapsed_time(ended) for began, ended in spans) / 1000
+            began, ended = self._stall
+            ended.synchronize()
+            seconds += began.elapsed_time(ended) / 1000
+        return seconds

@@ -21,6 +21,7 @@ from torch import Tensor
 
 from closeranks import checkpoint
 from closeranks._compat.dtensors import local_of
+from closeranks._util.collector import paused_collector
 from closeranks.backend.peer_sockets import PeerSockets
 from closeranks.snapshot import sharing
 from closeranks.snapshot.capacity import check_room
@@ -108,6 +109,8 @@ class _Pending:
     progress: _Progress
     layouts: list[Layout]
     began: float
+    left_at: float = 0.0
+    """When the host went on."""
     seconds: float = 0.0
     device_seconds: float = 0.0
     slot: int = 0
@@ -299,7 +302,7 @@ class Snapshots:
 
     def _list(self, tensors: list[Tensor], replicas: Sequence[Replica]) -> list[int]:
         """The index of each replica in `tensors`. Any that is not there is added, to be compared only."""
-        known = {(tensor.data_ptr(), tensor.nbytes): index for index, tensor in enumerate(tensors)}
+        known = {(t.data_ptr(), t.nbytes): index for index, t in enumerate(tensors if replicas else ())}
         indices = []
         for replica in replicas:
             indices.append(known.get((replica.tensor.data_ptr(), replica.tensor.nbytes), len(tensors)))
@@ -309,6 +312,15 @@ class Snapshots:
 
     def _take(self, step: int, *, wait: bool) -> None:
         began = time.monotonic()
+        with paused_collector():
+            # First, so that a device scans while the host lists the state.
+            scan = self._scan(step) if not self.is_live or step - self._scanned_at >= COMPARE_EVERY else None
+            pending = self._capture(step, scan, began, wait=wait)
+        self._pending = pending
+        self._uncompared = pending.checksums
+        self._finish(wait=False)
+
+    def _capture(self, step: int, scan: Scan | None, began: float, *, wait: bool) -> _Pending:
         state = self._state
         small, outline, bulk = state.capture(with_gradients=self._keeps_gradients)
         replicas = self._find_replicas(with_gradients=not self.is_live)  # A step overwrites the live ones.
@@ -328,8 +340,7 @@ class Snapshots:
         if self.is_live and end > _OWN_BYTES:
             if self._keeps_gradients:
                 self._keeps_gradients = False
-                self._take(step, wait=wait)
-                return
+                return self._capture(step, scan, began, wait=wait)
             self._is_replicated = False
 
         reserving = time.monotonic()
@@ -337,7 +348,6 @@ class Snapshots:
         is_wanted = self._is_replicated or not self.is_live
         self._needs_room = is_wanted and not buffer.reserve(end, state.device, wait=wait)
         reserving = time.monotonic() - reserving
-        scan = self._scan(step) if not self.is_live or step - self._scanned_at >= COMPARE_EVERY else None
         if self._needs_room or not is_wanted:
             checksums = _Checksums(step, Capture(tensors if listed else [], self._copier), listed, scan)
             pending = _Pending(checksums, _Progress.FAILED, outline.layouts, began)
@@ -351,10 +361,9 @@ class Snapshots:
             index.surroundings = Surroundings.capture(self._peers.rank)
             pending = _Pending(checksums, _Progress.COPYING, outline.layouts, began, slot=slot, end=end)
             pending.index = msgspec.msgpack.encode(index)
-        pending.seconds = time.monotonic() - began - reserving
-        self._pending = pending
-        self._uncompared = checksums
-        self._finish(wait=False)
+        pending.left_at = time.monotonic()
+        pending.seconds = pending.left_at - began - reserving
+        return pending
 
     def _gradients(self) -> set[int]:
         """Their addresses, which only a device's copy needs."""
@@ -388,9 +397,9 @@ class Snapshots:
         if not self.is_live and self._state.device.type != "cpu":
             following = self._store.buffer(self._store.next_slot())
             self._needs_room = not following.reserve(pending.end, self._state.device, wait=False)
-        pending.device_seconds = 0.0 if capture.device is None else capture.device.seconds()
+        pending.device_seconds = 0.0 if capture.device is None else capture.device.seconds(pending.left_at)
         if (scan := pending.checksums.scan) is not None:
-            pending.device_seconds += scan.magnitudes.device_seconds()
+            pending.device_seconds += max(0.0, scan.magnitudes.device_seconds() - pending.seconds)
         self._policy.paid(pending.seconds + pending.device_seconds + time.monotonic() - began, pending.began)
 
     def _compare(self) -> None:

@@ -3,9 +3,9 @@
 from collections import deque
 from enum import IntFlag, auto
 
-SHARE = 0.01
+SHARE = 0.009
 """Of the job's time."""
-MOST_SHARE = 0.015
+MOST_SHARE = 0.0125
 """Where `SHARE` would leave over `FEW_SECONDS` between two. Votes and comparisons take the rest of 2%."""
 FEW_SECONDS = 3.5
 COMPARE_EVERY = 20

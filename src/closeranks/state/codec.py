@@ -45,13 +45,14 @@ def flatten(value: Any) -> tuple[Outline, list[Tensor]]:
     """The tensors are the live ones wherever those are dense. One that appears twice is listed once."""
     flattener = _Flattener()
     tree = flattener.walk(value)
-    return Outline(tree, [Layout.of(tensor) for tensor in flattener.tensors]), flattener.tensors
+    return Outline(tree, flattener.layouts), flattener.tensors
 
 
 class _Flattener:
     def __init__(self) -> None:
         self.tensors: list[Tensor] = []
-        self._indices: dict[tuple[Any, ...], int] = {}
+        self.layouts: list[Layout] = []
+        self._indices: dict[tuple[int, Layout, bool, bool], int] = {}
 
     def walk(self, value: Any) -> Any:
         kind = type(value)
@@ -59,7 +60,7 @@ class _Flattener:
             return value
         if kind is int:
             return value if value.bit_length() < 64 else ["int", hex(value)]
-        if isinstance(value, Tensor):
+        if issubclass(kind, Tensor):
             return self._tensor(value)
         if kind is _MAPPINGS.get(kind.__name__):
             # A module's state dict carries its layers' versions, without which old defaults are assumed.
@@ -72,7 +73,7 @@ class _Flattener:
         walked = []
         for key, item in items:
             try:
-                walked.append((self.walk(key), self.walk(item)))
+                walked.append((key if type(key) is str else self.walk(key), self.walk(item)))
             except UnsavableError as error:
                 error.keys = f"[{key!r}]{error.keys}"
                 raise
@@ -81,22 +82,25 @@ class _Flattener:
     def _tensor(self, tensor: Tensor) -> Any:
         if dtensors.is_dtensor(tensor):
             return ["dtensor", self._tensor(dtensors.local_of(tensor)), dtensors.describe(tensor)]
-        if tensor.layout is torch.sparse_coo:
+        kind = tensor.layout
+        if kind is torch.sparse_coo:
             parts = self._tensor(tensor._indices()), self._tensor(tensor._values())
             return ["sparse", *parts, list(tensor.shape)]
-        if (
-            tensor.layout is not torch.strided
-            or tensor.is_meta
-            or tensor.is_quantized
-            or dtensors.is_wrapper(tensor)
-        ):
+        if kind is not torch.strided or tensor.is_meta or tensor.is_quantized or dtensors.is_wrapper(tensor):
             raise UnsavableError(f"a {type(tensor).__name__} with no plain memory on {tensor.device}")
-        view = tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
-        key = (tensor.data_ptr() or id(tensor), *view)
-        if key not in self._indices or not tensor.numel():
-            self._indices[key] = len(self.tensors)
-            self.tensors.append(dense(tensor))
-        return ["tensor", self._indices[key]]
+        layout = Layout.of(tensor)
+        is_conj = tensor.is_conj()
+        is_neg = tensor.is_neg()
+        fresh = len(self.tensors)
+        index = self._indices.setdefault((tensor.data_ptr() or id(tensor), layout, is_conj, is_neg), fresh)
+        if index != fresh and tensor.numel():
+            return ["tensor", index]
+        if is_conj or is_neg or not tensor.is_contiguous():
+            tensor = dense(tensor)
+            layout = Layout.of(tensor)
+        self.tensors.append(tensor.detach())
+        self.layouts.append(layout)
+        return ["tensor", fresh]
 
     def _rare(self, value: Any) -> Any:
         kind = type(value)

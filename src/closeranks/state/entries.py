@@ -87,6 +87,8 @@ class FedEntry(Entry):
 
 
 class ModuleEntry(Entry):
+    _keeps_vars = False
+
     @property
     def parameters(self) -> Sequence[Tensor]:
         return list(self.value.parameters())
@@ -98,6 +100,11 @@ class ModuleEntry(Entry):
     def measure(self, name: str) -> None:
         self.has_bulk = True
         self.has_small = False
+        self._keeps_vars = any(map(is_dtensor, self.parameters)) and not self.runs_users_code
+
+    def bulk(self) -> Any:
+        # To detach a DTensor takes longer than all else that a snapshot does with it.
+        return self.value.state_dict(keep_vars=True) if self._keeps_vars else self.value.state_dict()
 
     def restore_small(self, small: Any) -> None:
         """Only a checkpoint of format 1 has any: the rank's own buffers."""

@@ -49,21 +49,21 @@ class Replicas:
         """Tensor parallelism's replicas are left out: no collective keeps them equal."""
         if is_dtensor(tensor):
             first, *others = tensor.placements  # type: ignore[attr-defined]
-            if first.is_replicate() and others and not others[0].is_replicate():
+            if others and first.is_replicate() and not others[0].is_replicate():
                 return self._ranks_of(tensor.device_mesh.get_group(0))  # type: ignore[attr-defined]
         return ()
 
     def find(self, *, with_gradients: bool = False) -> list[Replica]:
         """In an order that is the same on each rank of a set. No memory is listed twice."""
         found: dict[int, Replica] = {}
-        for replica in self._candidates(with_gradients=with_gradients):
-            local = local_of(replica.tensor).detach()
+        for tensor, ranks, name in self._candidates(with_gradients) if len(self._world) > 1 else ():
+            local = local_of(tensor).detach()
             is_plain = type(local) is Tensor and not local.is_sparse and not local.is_meta and is_dense(local)
-            if len(replica.ranks) > 1 and is_plain and local.numel():
-                found.setdefault(local.data_ptr(), replica._replace(tensor=local))
+            if len(ranks) > 1 and is_plain and local.numel():
+                found.setdefault(local.data_ptr(), Replica(local, ranks, name))
         return list(found.values())
 
-    def _candidates(self, *, with_gradients: bool) -> Iterator[Replica]:
+    def _candidates(self, with_gradients: bool) -> Iterator[Replica]:
         entries = self._state.entries
         apart = {id(p) for entry in entries.values() if entry.declared is False for p in entry.parameters}
         weights = {

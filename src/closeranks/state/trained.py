@@ -83,8 +83,11 @@ class TrainedState:
         return are_finite(local_of(gradient) for gradient in gradients if gradient is not None)
 
     def tensors(self) -> dict[_Key, Tensor]:
-        found = ((key, real_values(local_of(tensor))) for key, tensor in self._candidates())
-        return {key: values for key, values in found if values is not None}
+        return {
+            key: values
+            for key, tensor in self._candidates()
+            if (values := real_values(local_of(tensor))) is not None
+        }
 
     def _candidates(self) -> Iterator[tuple[_Key, Tensor]]:
         state = self._state

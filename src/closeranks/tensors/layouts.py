@@ -1,11 +1,13 @@
 """A tensor's memory. Strides are kept, since they can decide the order in which a kernel sums."""
 
+from functools import lru_cache
+
 import msgspec
 import torch
 from torch import Tensor
 
 
-class Layout(msgspec.Struct, array_like=True, frozen=True):
+class Layout(msgspec.Struct, array_like=True, frozen=True, cache_hash=True, gc=False):
     dtype: str
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -13,13 +15,19 @@ class Layout(msgspec.Struct, array_like=True, frozen=True):
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Layout":
-        return cls(str(tensor.dtype)[len("torch.") :], tuple(tensor.shape), tensor.stride(), tensor.is_cpu)
+        return _layout(tensor.dtype, tensor.shape, tensor.stride(), tensor.is_cpu)
 
     def allocate(self, device: torch.device) -> Tensor:
         dtype = getattr(torch, self.dtype)
         return torch.empty_strided(
             self.shape, self.strides, dtype=dtype, device="cpu" if self.on_cpu else device
         )
+
+
+@lru_cache(maxsize=4096)
+def _layout(dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...], on_cpu: bool) -> Layout:
+    """A model has few that differ, and two lists of the very same ones are quick to compare."""
+    return Layout(str(dtype).removeprefix("torch."), tuple(shape), strides, on_cpu)
 
 
 def is_dense(tensor: Tensor) -> bool:

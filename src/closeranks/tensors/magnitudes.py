@@ -15,10 +15,12 @@ _DTYPES = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64
 
 
 def real_values(tensor: Tensor) -> Tensor | None:
-    """A view that `largest` takes, or None if the tensor holds no plain floating-point numbers."""
-    if is_lazy(tensor):
-        return None
-    values = tensor.detach()
+    """What `largest` takes, or None if the tensor holds no plain floating-point numbers."""
+    values = tensor
+    if type(tensor) is not Tensor or tensor.requires_grad:
+        if is_lazy(tensor):
+            return None
+        values = tensor.detach()
     if type(values) is not Tensor or values.layout is not torch.strided or values.is_meta or values.is_nested:
         return None
     if values.is_complex():

@@ -91,6 +91,7 @@ class Capture:
         self._nodes: dict[int, int] = {}
         self._made: dict[int, tuple[int, Any]] = {}
         self._unfilled: deque[tuple[Any, Made, Where]] = deque()
+        self._facets_of_tensors: dict[type, list[Facet]] = {}
         self._depth = 0
         self._dead: list[tuple[list[Any], Any, Where, float]] = []
         self._budget: float | None = None
@@ -115,6 +116,8 @@ class Capture:
     def add(self, change: Change, *, is_last: bool) -> None:
         holder, facet, before, now = change
         where = (holder,)
+        if facet.shape is Shape.MAPPING and not before and all(map(is_plumbing_hook, list(now.values()))):
+            return  # FSDP2 adds two to every layer.
         is_lost = facet.write is None or (facet is facets.OFFSET and now == -1)
         if facet is facets.OFFSET and self._around.is_trusted(holder):
             return
@@ -122,7 +125,9 @@ class Capture:
             if not self._around.is_trusted(holder):
                 self.problems.append(f"`{self.name(where)}` is {facet.refusal or iterators.ADVICE}")
             return
-        if facet.shape is Shape.VALUE:
+        if facet is facets.AUTOGRAD and self._has_only_gained_a_gradient(change):
+            found = [[], [], [["grad", self.value(now["grad"], (where, facet, "grad"))]]]
+        elif facet.shape is Shape.VALUE:
             found = self._stored(facet, now, where)
         elif facet.shape is Shape.SEQUENCE:
             found = self._sequence_edits(change, where)
@@ -133,6 +138,12 @@ class Capture:
             found = self._mapping_edits(change, where, is_last=is_last)
         if found is not None or facet.shape is Shape.VALUE:
             self._changes.patches.append(Patch(self._node(holder), facet.tag, self.name(where), found))
+
+    def _has_only_gained_a_gradient(self, change: Change) -> bool:
+        """As every weight has. Such a change takes a short way."""
+        before, now = change.before, change.now
+        is_usual = tuple(before) == ("requires_grad",) and tuple(now) == ("requires_grad", "grad")
+        return is_usual and not self._loses(now["grad"]) and not transient_attributes(change.holder)
 
     def _stored(self, facet: Facet, value: Any, where: Where) -> Any:
         try:
@@ -536,7 +547,7 @@ class Capture:
 
     def _fill(self, value: Any, made: Made, where: Where) -> None:
         self._depth += 1
-        for facet in self._baseline.facets.of_made(value):
+        for facet in self._facets_of_made(value):
             now = facet.read(value)
             if facet.shape is Shape.VALUE:
                 made.contents[facet.tag] = self._stored(facet, now, where)
@@ -546,6 +557,15 @@ class Capture:
             elif now:
                 made.contents[facet.tag] = list(self._pairs(value, facet, now, where))
         self._depth -= 1
+
+    def _facets_of_made(self, value: Any) -> list[Facet]:
+        kind = type(value)
+        found = self._facets_of_tensors.get(kind)
+        if found is None:
+            found = self._baseline.facets.of_made(value)
+            if issubclass(kind, Tensor):
+                self._facets_of_tensors[kind] = found
+        return found
 
     def _pairs(self, holder: Any, facet: Facet, now: Any, where: Where) -> Iterator[list[Any]]:
         hidden = transient_attributes(holder) if facet.shape is Shape.NAMES else ()

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from closeranks._compat import internals
+from closeranks._compat.cpython import starts_with
 from closeranks.state.discovery import facets, maps, queues, roots, schema, stores, threads
 from closeranks.state.discovery.baseline import Baseline, Change, extended
 from closeranks.state.discovery.capture import Capture, Surroundings
@@ -70,7 +71,7 @@ class Finder:
         self._trusted: set[int] = set()
         self._makers: list[dict[str, Any]] = []
         self._names: set[str] = set()
-        self._modules: set[str] = set()
+        self._modules: list[str] = []
         self._lists = PackedLists()
         self._outer_for = ""
         self._first_hook_id: int | None = None
@@ -125,9 +126,11 @@ class Finder:
 
     def _own_modules(self) -> list[ModuleType]:
         """Those that have been imported since the last call."""
-        modules = dict(sys.modules)
-        fresh = [modules[name] for name in modules.keys() - self._modules]
-        self._modules = set(modules)
+        names = list(sys.modules)
+        if len(names) == len(self._modules) and starts_with(names, self._modules):
+            return []
+        fresh = list(map(sys.modules.get, set(names).difference(self._modules)))
+        self._modules = names
         own = [each for each in fresh if type(each) is ModuleType and self.scope.is_own(vars(each))]
         return sorted(own, key=lambda module: module.__name__)
 

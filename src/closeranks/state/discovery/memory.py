@@ -31,9 +31,9 @@ def is_plain(tensor: Tensor) -> bool:
     """Whether its values lie in memory of its own, by strides."""
     if tensor.layout is not torch.strided or tensor.is_meta or tensor.is_quantized or tensor.is_nested:
         return False
-    if torch.nn.parameter.is_lazy(tensor):
+    if type(tensor) is not Tensor and (dtensors.is_wrapper(tensor) or torch.nn.parameter.is_lazy(tensor)):
         return False
-    return not dtensors.is_wrapper(tensor) and (not tensor.numel() or tensor.data_ptr() != 0)
+    return not tensor.numel() or tensor.data_ptr() != 0
 
 
 def extent_of(tensor: Tensor) -> Extent:
