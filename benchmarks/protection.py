@@ -15,12 +15,12 @@ from contextlib import ExitStack
 from pathlib import Path
 
 WORKLOAD = Path(__file__).with_name("protection_workload.py")
-LLAMA = ["llama", "--tokens=16384", "--steps=45"]
+LLAMA = ["llama", "--tokens=16384", "--steps=45", "--warm-up=25"]
 CASES = {
     "llama": (1, LLAMA),
     "llama-full": (1, [*LLAMA, "--fill"]),
     "llama-replicated": (2, ["llama", "--tokens=2048", "--steps=8", "--replicate"]),
-    "gpt2": (1, ["gpt2", "--tokens=7424", "--steps=100", "--replicate"]),
+    "gpt2": (1, ["gpt2", "--tokens=7424", "--steps=150", "--replicate"]),
 }
 
 
@@ -48,8 +48,7 @@ with ExitStack() as stack:
     ours = {name: start(stack, *CASES[name]) for name in args.cases}
     peers = {name.removesuffix("-full"): None for name in args.cases}
     peers = {
-        name: start(stack, CASES[name][0], [*CASES[name][1], "--unchecked"], "--backend=stock")
-        for name in peers
+        name: start(stack, CASES[name][0], [*CASES[name][1], "--stock"], "--backend=stock") for name in peers
     }
     stock = {name: finish(*job) for name, job in peers.items()}
     for name, job in ours.items():
@@ -59,7 +58,8 @@ with ExitStack() as stack:
         as_many = peer["warm_up"][1] + (steps - peer["warm_up"][0]) * peer["step"]
         print(
             f"{name}: {result['step'] * 1e3:.1f} ms a step, stock {peer['step'] * 1e3:.1f} ms "
-            f"({result['step'] / peer['step'] - 1:+.2%}); {result['snapshots']} snapshots, at most "
+            f"({result['step'] / peer['step'] - 1:+.2%}); {result['snapshots']} snapshots in "
+            f"{result['steps']} steps, at most "
             f"{result['at_risk']:.1f} s at risk; {result['free'] / 1e9:.1f} GB of the device free\n"
             f"  warm-up: {steps} steps in {seconds:.1f} s, stock {as_many:.1f} s; at most "
             f"{result['at_risk_in_warm_up']:.1f} s at risk",

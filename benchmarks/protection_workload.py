@@ -13,7 +13,6 @@ from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausa
 import closeranks as cr
 from closeranks.snapshot.policy import COMPARE_EVERY
 
-WARM_UP = 3
 LEFT_FREE = 1 << 30
 
 parser = argparse.ArgumentParser()
@@ -21,9 +20,10 @@ parser.add_argument("folder", type=Path)
 parser.add_argument("model", choices=["llama", "gpt2"])
 parser.add_argument("--tokens", type=int, required=True, help="In a rank's step.")
 parser.add_argument("--steps", type=int, required=True)
+parser.add_argument("--warm-up", type=int, default=3, help="A GPU is quicker while it is cold.")
 parser.add_argument("--replicate", action="store_true", help="DDP, in place of FSDP2.")
 parser.add_argument("--fill", action="store_true", help="Take all memory but the steps' peak and 1 GB.")
-parser.add_argument("--unchecked", action="store_true", help="No scan for non-finite values.")
+parser.add_argument("--stock", action="store_true", help="Under --backend=stock, with no checks.")
 args = parser.parse_args()
 while not (args.folder / "go").exists():
     time.sleep(0.05)
@@ -55,12 +55,22 @@ def confirmed():
     return getattr(getattr(job._loop, "_snapshots", None), "confirmed", 0)
 
 
+def fresh_snapshots():
+    """The steps in which a new one was first seen."""
+    return [index for index in range(1, len(safe)) if safe[index] != safe[index - 1]]
+
+
 def first_measured():
     """The step after the warm-up. That of closeranks lasts until both generations have been used."""
-    if len(safe) < WARM_UP or not hasattr(job._loop, "_snapshots"):
-        return WARM_UP
-    fresh = [index for index in range(1, len(safe)) if safe[index] != safe[index - 1]]
-    return fresh[1] + 1 if len(fresh) > 1 else len(safe) + 1
+    if not is_ours:
+        return args.warm_up
+    return next((index + 1 for index in fresh_snapshots()[1:] if index >= args.warm_up), len(safe) + 1)
+
+
+def is_over():
+    """The measured steps are whole intervals between snapshots, so none is counted short."""
+    has_enough = len(safe) >= first_measured() + args.steps
+    return has_enough and (not is_ours or fresh_snapshots()[-1] == len(safe) - 1)
 
 
 def at_risk(steps):
@@ -96,8 +106,9 @@ def cost_of_checks():
 times = cr.transient([time.perf_counter()])
 safe = cr.transient([])
 state = {"model": model, "optimizer": optimizer}
-options = {"on_nonfinite": "keep"} if args.unchecked else {}
-for step in job.steps(state=state, until=lambda: len(safe) >= first_measured() + args.steps, **options):
+is_ours = not args.stock
+options = {} if is_ours else {"on_nonfinite": "keep"}
+for step in job.steps(state=state, until=is_over, **options):
     with step:
         optimizer.zero_grad()
         with torch.autocast("cuda", torch.bfloat16, enabled=args.replicate and args.model == "llama"):
@@ -111,7 +122,8 @@ for step in job.steps(state=state, until=lambda: len(safe) >= first_measured() +
 if job.rank == 0:
     first = first_measured()
     result = {
-        "step": (times[-1] - times[first]) / args.steps,
+        "step": (times[-1] - times[first]) / (len(safe) - first),
+        "steps": len(safe) - first,
         "warm_up": [first, times[first] - times[0]],
         "spans": [round((after - before) * 1e3) for before, after in pairwise(times)],
         "snapshots": len(set(safe[first - 1 :])) - 1,
@@ -120,6 +132,6 @@ if job.rank == 0:
         "peak": torch.cuda.max_memory_reserved(),
         "free": torch.cuda.mem_get_info()[0],
     }
-    if not args.unchecked:
+    if is_ours:
         result["checks"] = cost_of_checks()
     (args.folder / "result.json").write_text(json.dumps(result))

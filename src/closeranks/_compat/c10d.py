@@ -50,7 +50,8 @@ def options_for(
 
 
 def reduction_name(reduction: Any) -> str:
-    return _NAMES[int(getattr(reduction, "op", reduction))]
+    """Of a `ReduceOp` or its kind. The hash of either is the kind's number, and the quickest way to it."""
+    return _NAMES[hash(reduction)]
 
 
 def premul_factor(reduction: Any) -> Any:
