@@ -16,14 +16,14 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-MIN_WARM_UP = 5
-MAX_WARM_UP = 40
+WARM_UP = 20
+MAX_STEPS = 1000
 CONTEXT = 512
 KINDS = ("stock", "closeranks")
 
 
 class Stopwatch:
-    """The warm-up of closeranks lasts until both generations of snapshots have been used."""
+    """For closeranks it runs from one snapshot to another, once both generations have been used."""
 
     def __init__(self, options, job):
         self.options = options
@@ -35,18 +35,21 @@ class Stopwatch:
     def is_done_after_step(self):
         self.steps += 1
         if self.job is not None:
-            self.confirmed.add(self.job._loop._snapshots.confirmed)
-        snapshots = len(self.confirmed - {None, 0})
+            latest = self.job._loop._snapshots.confirmed
+            is_fresh = latest not in self.confirmed
+            self.confirmed.add(latest)
+            if not is_fresh or len(self.confirmed) < 3:
+                return False
         result = self.result
         if not result:
-            is_warm = self.job is None or snapshots >= 2
-            if self.steps >= (MIN_WARM_UP if is_warm else MAX_WARM_UP):
-                result.update(warm_up=self.steps, start=self.now(), earlier_snapshots=snapshots)
+            if self.steps >= WARM_UP:
+                result.update(warm_up=self.steps, start=self.now(), earlier=len(self.confirmed))
             return False
-        if self.steps < result["warm_up"] + self.options.steps:
+        result["steps"] = self.steps - result["warm_up"]
+        if result["steps"] < self.options.steps:
             return False
-        result["step"] = (self.now() - result["start"]) / self.options.steps
-        result["snapshots"] = snapshots - result["earlier_snapshots"]
+        result["step"] = (self.now() - result["start"]) / result["steps"]
+        result["snapshots"] = len(self.confirmed) - result["earlier"]
         return True
 
     @staticmethod
@@ -101,7 +104,7 @@ def train_transformers(options):
 
     args = TrainingArguments(
         str(options.folder),
-        max_steps=MAX_WARM_UP + options.steps,
+        max_steps=MAX_STEPS,
         per_device_train_batch_size=options.tokens // CONTEXT,
         save_strategy="no",
         logging_steps=10,
@@ -144,7 +147,7 @@ def train_lightning(options):
         devices=options.ranks,
         strategy="ddp",
         precision="bf16-mixed" if has_gpu else None,
-        max_steps=MAX_WARM_UP + options.steps,
+        max_steps=MAX_STEPS,
         log_every_n_steps=10,
         enable_checkpointing=False,
         enable_progress_bar=False,
@@ -196,8 +199,8 @@ def main():
             stock, ours = (finish(*job) for job in pair)
             print(
                 f"{case}: {ours['step'] * 1e3:.1f} ms a step, stock {stock['step'] * 1e3:.1f} ms "
-                f"({ours['step'] / stock['step'] - 1:+.2%}); {ours['snapshots']} snapshots, after a "
-                f"warm-up of {ours['warm_up']} steps with {ours['earlier_snapshots']}",
+                f"({ours['step'] / stock['step'] - 1:+.2%}); {ours['snapshots']} snapshots in "
+                f"{ours['steps']} steps, after a warm-up of {ours['warm_up']}",
                 flush=True,
             )
 

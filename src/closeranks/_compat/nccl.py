@@ -93,7 +93,10 @@ class DeviceLibrary:
         kind = dist.Backend.backend_type_map[self.name]
         self._group._set_default_backend(kind)
         self._group._register_backend(device, kind, self._backend)
-        self._is_cuda = device.type == "cuda"
+        self.is_capturing: Callable[[], bool] = (
+            torch._C._cuda_isCurrentStreamCapturing if device.type == "cuda" else bool
+        )
+        """Whether the current stream is being captured in a graph."""
         self._options: dict[tuple[str, int | None, str | None], Any] = {}
         self._backend.eager_connect_single_device(device)
         if hasattr(self._backend, "_comm_ptr") and _is_non_blocking(options):
@@ -130,9 +133,6 @@ class DeviceLibrary:
             raise
         finally:
             withdraw()
-
-    def is_capturing(self) -> bool:
-        return self._is_cuda and torch.cuda.is_current_stream_capturing()
 
     def launch(self, op: Any) -> None:
         try:

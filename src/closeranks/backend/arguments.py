@@ -34,7 +34,7 @@ def operation_from(
 def check(op: Operation, spec: CommunicatorSpec) -> None:
     if op.root is not None and not 0 <= op.root < spec.size:
         raise ValueError(f"{op.kind}: there is no rank {op.root} in a group of {spec.size}")
-    if not op.on_cpu and spec.device.type == "cpu":
+    if not op.on_cpu and spec.is_on_cpu:
         raise ValueError(
             f"{op.kind} got a tensor on {(op.inputs or op.outputs)[0].device}, but this rank's groups are on "
             "the CPU. Each rank needs a device of its own, or `closeranks run --share-gpu`."

@@ -153,8 +153,9 @@ class Work(dist.Work):
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         seconds = timeout.total_seconds() if timeout else -1
-        blocking = self.launch is None or self._verified or seconds > 0 or self._may_be_unpickled()
-        if blocking and not self.join(seconds):
+        blocking = self.launch is None or self._verified or seconds > 0
+        # Looking at the stack takes a microsecond, and no object travels by a reduction.
+        if (blocking or (self.kind in _MOVING and in_object_collective())) and not self.join(seconds):
             raise dist.DistBackendError(f"{self.kind} had not completed after {seconds:g} s")
         if self.launch is not None:
             self.launch.precede_current_stream()
@@ -166,10 +167,6 @@ class Work(dist.Work):
         if self._is_synchronous:  # Else a host that runs ahead would keep one buffer for each queued call.
             self.outputs = ()
         return True
-
-    def _may_be_unpickled(self) -> bool:
-        """Looking at the stack takes a microsecond, and no object travels by a reduction."""
-        return self.kind in _MOVING and in_object_collective()
 
     def get_future(self) -> Future[Any]:
         if self.witness is not None:

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cached_property
 
 import torch
 from torch.distributed import Store
@@ -32,9 +33,14 @@ class CommunicatorSpec:
     when_fenced: Callable[[Callable[[], None]], Callable[[], None]] = lambda _: lambda: None
     """As `Terms.when_fenced`. A constructor that would otherwise wait for ever for a lost member uses it."""
 
-    @property
+    @cached_property
     def size(self) -> int:
         return len(self.ranks)
+
+    @cached_property
+    def is_on_cpu(self) -> bool:
+        """torch spells out a device's type anew each time, which every collective would pay for."""
+        return self.device.type == "cpu"
 
 
 class Communicator(ABC):

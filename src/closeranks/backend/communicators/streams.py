@@ -51,10 +51,11 @@ class _Launch:
         stream: torch.Stream,
         events: _Events,
         seconds: float,
+        check: Callable[[], None] | None,
     ) -> None:
         self.deadline = time.monotonic() + seconds
         self.work: Work | None = work
-        self.check: Callable[[], None] | None = None
+        self.check = check
         self.start, self.end = events
         self._device = device
         self.stream = stream
@@ -119,8 +120,8 @@ class StreamQueue:
         seconds = operation.timeout.total_seconds() if operation.timeout else self._timeout
         current = current_stream(self._index)
         stream = self.stream if operation.asynchronous else current
-        entry = _Launch(work, operation, self._device, stream, self._events(), seconds)
-        entry.check = check
+        events = self._spare.popleft() if len(self._spare) > _RESTING_EVENTS else self._new_events()
+        entry = _Launch(work, operation, self._device, stream, events, seconds, check)
         # Timed from when the caller's stream gets here, so that the times of two ranks differ by how much
         # later one arrived, however long the queue is.
         entry.start.record(current)
@@ -146,10 +147,8 @@ class StreamQueue:
             self._is_followed = True
         in_background(self._follow)
 
-    def _events(self) -> _Events:
-        """To make and destroy a pair takes the driver longer than to record it."""
-        if len(self._spare) > _RESTING_EVENTS:
-            return self._spare.popleft()
+    def _new_events(self) -> _Events:
+        """To make and destroy a pair takes the driver longer than to record it, so they are used again."""
         return torch.Event(self._device, enable_timing=True), torch.Event(self._device, enable_timing=True)
 
     def _follow(self) -> None:
