@@ -21,6 +21,7 @@ import sys
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from enum import StrEnum, auto
 from itertools import takewhile
@@ -49,6 +50,8 @@ _PLAIN_LIBRARIES = tuple(
 
 Mark = tuple[str, int]
 """Which journal, and a time by its host's clock."""
+Work = tuple[str, Callable[[], bool]]
+"""Where it began, and whether it is over."""
 
 
 class Act(StrEnum):
@@ -62,6 +65,8 @@ class Act(StrEnum):
     LISTED = auto()
     TOUCHED = auto()
     """Made through a bare descriptor, as by `Path.touch`. It is never undone."""
+    UNFINISHED = auto()
+    """Background work, at the mark of the same time. `path` is where it began. It goes when that ends."""
     STEP = auto()
 
 
@@ -115,6 +120,10 @@ class Journal:
         self._done: set[str] = set()
         """Paths that are made or removed already, although the step that does so is still to come."""
         self._held = 0
+        self.unfinished: list[Work] = []
+        """For the next mark."""
+        self._running: dict[Entry, Callable[[], bool]] = {}
+        """This process's `UNFINISHED` entries."""
         self._keep(self._entries)
 
     def _keep(self, entries: list[Entry]) -> None:
@@ -231,6 +240,9 @@ class Journal:
 
     def step_begins(self) -> None:
         self._last_step = []
+        if self._running and (over := {entry for entry, is_over in self._running.items() if is_over()}):
+            self._running = {entry: each for entry, each in self._running.items() if entry not in over}
+            self._keep([entry for entry in self._entries if entry not in over])
         if self._entries and self._entries[-1].act != Act.STEP:
             self._add(Entry(time.monotonic_ns(), Act.STEP, ""))
 
@@ -266,6 +278,11 @@ class Journal:
     def mark(self) -> Mark:
         self._marks.append(time.monotonic_ns())
         self._listed.clear()
+        while self.unfinished:
+            origin, is_over = self.unfinished.pop()
+            entry = Entry(self._marks[-1], Act.UNFINISHED, origin, end=len(self.unfinished))
+            self._running[entry] = is_over
+            self._add(entry)
         is_full = len(self._marks) == _MARKS_KEPT
         if is_full and self._entries and self._entries[0].time < self._marks[0]:
             self._keep([entry for entry in self._entries if entry.time > self._marks[0]])
@@ -277,6 +294,13 @@ class Journal:
         if name != self.name:
             then = time.monotonic_ns()
             self._keep([])
+        for entry in self._entries:
+            if entry.act == Act.UNFINISHED and entry.time == then and entry not in self._running:
+                raise LostFileError(
+                    f"the work that {entry.path} handed to a thread or a pool had outlasted the wait for it "
+                    "at the last snapshot, and was lost with its process. Wait for it in the step, inside "
+                    "job.pause. If no result depends on it, mark its thread, pool or queue with cr.transient."
+                )
         since = [entry for entry in self._entries if entry.time > then]
         made = {entry.path for entry in since if entry.act == Act.MADE}
         listed = {entry.path for entry in since if entry.act == Act.LISTED}
@@ -385,6 +409,12 @@ def rewind(rank: int, to: Mark, open_paths: set[str]) -> list[Entry]:
     with undiverted():
         journal = _of_rank(rank)
         return [] if journal is None else journal.rewind(to, open_paths)
+
+
+def note_unfinished(work: list[Work]) -> None:
+    """The next snapshot is taken in spite of it."""
+    for journal in _journals:
+        journal.unfinished = work
 
 
 def step_begins() -> None:

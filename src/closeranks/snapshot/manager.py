@@ -32,6 +32,7 @@ from closeranks.snapshot.restore import restore
 from closeranks.snapshot.schema import ELSEWHERE, Index, read_index, write_index
 from closeranks.snapshot.store import GENERATIONS, Generation, SnapshotStore
 from closeranks.snapshot.surroundings import Surroundings
+from closeranks.state.discovery.background import background
 from closeranks.state.protected import ProtectedState, SmallState
 from closeranks.state.replicas import GRADIENTS, Ranks, Replica, Replicas
 from closeranks.state.trained import Scan, TrainedState
@@ -245,7 +246,7 @@ class Snapshots:
         flags = SnapshotFlags.NONE if self._mirror is None else self._mirror.flags()
         self._finish(wait=False)
         self._needs_room = self._needs_room and self._store.buffer(self._store.next_slot()).is_growing
-        if self._needs_room or self._policy.is_too_soon(time.monotonic()):
+        if background.puts_off_snapshot() or self._needs_room or self._policy.is_too_soon(time.monotonic()):
             flags |= SnapshotFlags.TOO_SOON
         if self.is_live and not self._is_replicated:
             flags |= SnapshotFlags.UNREPLICATED
@@ -308,6 +309,7 @@ class Snapshots:
         return indices
 
     def _take(self, step: int, *, wait: bool) -> None:
+        is_allowed = background.allows_snapshot(self.confirmed, is_needed=wait, is_live=self.is_live)
         began = time.monotonic()
         state = self._state
         small, outline, bulk = state.capture(with_gradients=self._keeps_gradients)
@@ -334,7 +336,7 @@ class Snapshots:
 
         reserving = time.monotonic()
         buffer = self._store.buffer(self._store.next_slot())
-        is_wanted = self._is_replicated or not self.is_live
+        is_wanted = is_allowed and (self._is_replicated or not self.is_live)
         self._needs_room = is_wanted and not buffer.reserve(end, state.device, wait=wait)
         reserving = time.monotonic() - reserving
         scan = self._scan(step) if not self.is_live or step - self._scanned_at >= COMPARE_EVERY else None

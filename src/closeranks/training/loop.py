@@ -126,7 +126,8 @@ class Loop:
             self.refuse(mistake)
         if self._checks_left and transaction.phase is Phase.DONE:
             self._checks_left -= 1
-            if problem := self.state.problem():
+            assert self.state.finder is not None
+            if problem := self.state.problem() or self.state.finder.early_problem():
                 self.refuse(f"the script could not be brought back after a fault: {problem}")
 
     def refuse(self, reason: str) -> None:

@@ -20,6 +20,7 @@ from closeranks.control.timing import Activity
 from closeranks.files import journal
 from closeranks.membership.messages import Closed, Running, Yield, Yielded
 from closeranks.state.digests import DigestLog
+from closeranks.state.discovery.background import background
 from closeranks.state.protected import ProtectedState, SmallState
 from closeranks.training import chaos, resize
 from closeranks.training.config import LoopConfig
@@ -74,6 +75,8 @@ class RecoverableLoop(Loop):
         self._checks.open(hooks, self._seat)
         self._recovery.flips.open(hooks)
         hooks.enter_context(diverted_writes(self._is_spoiled, lambda: None))
+        background.open(self.checkpoints.excused, self._seat.timeout.total_seconds())
+        hooks.callback(background.close)
         self.sequence.check_arrived()
         if self._recovery.is_newcomer:
             self._checks_left = 0

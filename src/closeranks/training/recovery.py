@@ -28,6 +28,7 @@ from closeranks.snapshot.schema import DamagedSnapshotError
 from closeranks.snapshot.store import SnapshotStore
 from closeranks.state import UnrestorableError
 from closeranks.state.data.position import ReplayError
+from closeranks.state.discovery.background import background
 from closeranks.state.protected import SmallState
 from closeranks.state.replicas import Replicas
 from closeranks.training.checks import Checks
@@ -340,6 +341,7 @@ class Recovery:
     def _restoring(self, step: int) -> Iterator[None]:
         """A damaged source ends the term, and the next plan finds the one before it."""
         self._loop.state.not_found = []
+        background.finish()
         try:
             yield
             return

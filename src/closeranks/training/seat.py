@@ -46,7 +46,7 @@ class Seat:
         self, client: Client, given: messages.Seat, record: SetUpRecord, device_type: str, timeout: timedelta
     ) -> None:
         self.client = client
-        self._timeout = timeout
+        self.timeout = timeout
         client.send(Traits(group_timeout=timeout.total_seconds()))
         self.seated_at = time.monotonic()
         self.rank = given.rank
@@ -99,7 +99,7 @@ class Seat:
         variables = self._site().environment
         address = variables["MASTER_ADDR"], int(variables["MASTER_PORT"])
         if address not in self._stores:
-            self._stores = {address: dist.TCPStore(*address, timeout=self._timeout)}
+            self._stores = {address: dist.TCPStore(*address, timeout=self.timeout)}
         return self._stores[address]
 
     def begin_term(self, term: int) -> None:
@@ -108,7 +108,7 @@ class Seat:
         site, registry = self._site(), self.registry
         if self.sockets is not None:
             self.sockets.close()
-        secret, seconds = f"{site.token}/{term}".encode(), self._timeout.total_seconds()
+        secret, seconds = f"{site.token}/{term}".encode(), self.timeout.total_seconds()
         sockets = self.sockets = PeerSockets(
             registry, rank=self.rank, host=site.address, secret=secret, timeout=seconds
         )

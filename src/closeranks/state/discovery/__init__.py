@@ -11,6 +11,8 @@ back too, identities and aliases are kept, and what the loop never changed is ne
     roots       frames, module globals and torch's switches; liveness says which variables will be read
     patches     what the script assigns in libraries; services, queues, threads, stores, maps and loggers,
                 what it keeps in plumbing; plumbing, how that is made again
+    background  work that the steps hand to threads; prefetchers, threads that hand the steps their batches;
+                syntax, what the source says of both
     memory      the contents of tensors and arrays
     schema      the stored differences
 """

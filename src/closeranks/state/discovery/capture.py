@@ -82,6 +82,8 @@ class Capture:
         self, around: Surroundings, placement: Placement, lists: PackedLists, *, with_gradients: bool = True
     ) -> None:
         self.problems: list[str] = []
+        self.lost_workers: dict[str, Any] = {}
+        """By name, the queues and pools that are at work, and that a newcomer would lack."""
         self._with_gradients = with_gradients
         self._around = around
         self._baseline = around.baseline
@@ -89,7 +91,8 @@ class Capture:
         self._lists = lists
         self._changes = Changes(next_hook_id=internals.next_hook_id())
         self._nodes: dict[int, int] = {}
-        self._made: dict[int, tuple[int, Any]] = {}
+        self._made: dict[int, tuple[int, Any, Where]] = {}
+        self._filling: Any = None
         self._unfilled: deque[tuple[Any, Made, Where]] = deque()
         self._depth = 0
         self._dead: list[tuple[list[Any], Any, Where, float]] = []
@@ -361,7 +364,7 @@ class Capture:
         if recipes.is_log(value):
             return ["logger", value.name]
         if recipes.is_open_file(value) and (offset := iterators.offset_in(value)) != -1:
-            if self._around.is_trusted(_holder(where)):
+            if self._around.is_trusted(holder_of(where)):
                 return LEFT
             return self._object(value, ["file", value.name, getattr(value, "encoding", None), offset], where)
         if callable(value) and (name := values.name_of(value)) and name[0] != "__main__":
@@ -416,7 +419,7 @@ class Capture:
             return self._object(value, ["count", number], where)
         is_idle_cursor = plumbing.name_of(value) == "sqlite3.Cursor" and value.description is None
         if (iterators.is_opaque(kind) and not is_idle_cursor) or recipes.is_open_file(value):
-            if iterators.is_driving(value) or self._around.is_trusted(_holder(where)):
+            if iterators.is_driving(value) or self._around.is_trusted(holder_of(where)):
                 return LEFT
             if is_later and id(value) not in self._around.moved_iterators:
                 return LEFT
@@ -448,18 +451,39 @@ class Capture:
             if facet.refusal and facet not in facets.DATABASE:  # `stores.Files` answers for that.
                 before = later.contents(value, facet.tag) if value in later else None
                 has_moved = facet.read(value) != before[1] if before else facet.read(value)
-                if has_moved and not self._around.is_trusted(_holder(where)):
+                if has_moved and not self._around.is_trusted(holder_of(where)):
                     return self._refuse(where, facet.refusal)
         if (arguments := plumbing.arguments_of(value)) is not None:
             stores.make_durable(value)
             encoded = [self.value(each, where) for each in arguments]
             return self._object(value, ["plumbing", plumbing.name_of(value), encoded], where)
         is_needed = isinstance(value, values.LostWorker) or plumbing.takes_work(value)
+        if plumbing.takes_work(value) and plumbing.is_served(value) and not self._is_made_again(where):
+            self.lost_workers[self.name(where)] = value
         return [*SERVICE, self.name(where)] if is_needed else SERVICE
+
+    def _is_made_again(self, where: Where) -> bool:
+        """Whether a newcomer has in its place what the set-up had, such as None. See `Restore._put`."""
+        if (
+            self._budget is not None
+            or self._is_librarys_cache(where)
+            or self._around.is_trusted(holder_of(where))
+        ):
+            return True
+        outer, facet, key = where
+        if len(outer) > 1:
+            return _is_none_in(self._filling, key)
+        before = self._baseline.contents(outer[0], facet.tag)
+        is_keyed = facet.shape in (Shape.NAMES, Shape.MAPPING)
+        return (is_keyed and before is not None and key in before[1]) or _is_none_in(outer[0], key)
+
+    def has_made(self, value: Any) -> Where | None:
+        """Where it was met, if it is stored as an object that the loop made."""
+        return self._made[id(value)][2] if id(value) in self._made else None
 
     def _is_librarys_cache(self, where: Where) -> bool:
         """Whether an installed library holds it. They make native handles on first use."""
-        holder = _holder(where)
+        holder = holder_of(where)
         owners = [holder, *(route.holder for route in reversed(self._baseline.path_to(holder)))]
         owner = next(
             (each for each in owners if type(each).__module__ not in ("builtins", "collections")), None
@@ -522,7 +546,7 @@ class Capture:
 
     def _object(self, value: Any, recipe: list[Any], where: Where) -> Any:
         made = Made(recipe, {})
-        self._made[id(value)] = len(self._changes.made), value
+        self._made[id(value)] = len(self._changes.made), value, where
         self._changes.made.append(made)
         if self._depth < _DEPTH:
             self._fill(value, made, where)
@@ -552,14 +576,19 @@ class Capture:
         self._spend(16 * len(now))
         for key, value in list(now.items()):
             if not is_plumbing_hook(value):
+                self._filling = holder
                 encoded = LEFT if key in hidden else self.value(value, (where, facet, key))
                 yield [self._key(key, where, facet), encoded]
 
 
-def _holder(where: Where) -> Any:
+def holder_of(where: Where) -> Any:
     while len(where) > 1:
         where = where[0]
     return where[0]
+
+
+def _is_none_in(holder: Any, name: Any) -> bool:
+    return type(name) is str and getattr(type(holder), name, "") is None
 
 
 def _is_cached(where: Where) -> bool:

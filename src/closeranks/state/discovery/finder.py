@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from closeranks._compat import internals
-from closeranks.state.discovery import facets, maps, queues, roots, schema, stores, threads
+from closeranks.state.discovery import facets, maps, prefetchers, queues, roots, schema, stores, threads
 from closeranks.state.discovery.baseline import Baseline, Change, extended
-from closeranks.state.discovery.capture import Capture, Surroundings
+from closeranks.state.discovery.capture import Capture, Surroundings, holder_of
 from closeranks.state.discovery.edits import of_mapping
 from closeranks.state.discovery.loggers import Loggers
 from closeranks.state.discovery.memory import Extent, Memory, spare_host_memory
@@ -25,6 +25,7 @@ from closeranks.state.discovery.restore import Fetch, Restore
 from closeranks.state.discovery.roots import Globals, LateGlobals, Locals, Root, Switches, Wrappers
 from closeranks.state.discovery.schema import Changes, UnrestorableError
 from closeranks.state.discovery.scope import Reach, Scope
+from closeranks.state.discovery.values import lost_worker
 
 _NAMED_CONSTANTS = 10_000
 _UNREDUCED = (
@@ -74,6 +75,9 @@ class Finder:
         self._lists = PackedLists()
         self._outer_for = ""
         self._first_hook_id: int | None = None
+        self._prefetchers = prefetchers.Search()
+        self._workers: dict[str, Any] = {}
+        self._earlier_workers: dict[str, Any] = {}
 
     def note_caller(self) -> None:
         """Call this from `job.steps`, whose caller may have returned by the time that the loop begins."""
@@ -85,6 +89,7 @@ class Finder:
         """Returns all that this loop can reach."""
         internals.reshard_all()
         queues.loop_begins()
+        self._prefetchers.loop_begins()
         maps.watch()
         self._files = self._files or stores.Files()
         self._first_hook_id = None
@@ -197,6 +202,10 @@ class Finder:
             for watched in around.memory.changed(covered):
                 capture.add_memory(watched)
             changes = capture.finish()
+            self._workers = capture.lost_workers
+            for chain in self._prefetchers.found(around.frames):
+                if name := self._name_unless_trusted(chain, capture):
+                    capture.problems.append(f"`{name}` is {queues.ADVICE}")
             changes.generation = self._generation
             changes.frames = [name for name, root in around.baseline.roots.items() if _is_running(root)]
         problems = capture.problems + ([_UNREDUCED] if internals.has_unreduced_gradients() else [])
@@ -208,6 +217,23 @@ class Finder:
                 "be restored. Write `for step in job.steps(n, data=...)`."
             )
         return Found(msgspec.msgpack.encode(changes), placement.bulk, problems)
+
+    def _name_unless_trusted(self, chain: prefetchers.Chain, capture: Capture) -> str:
+        """Empty also if the script holds no part of it from step to step."""
+        assert self._baseline is not None
+        for number, (_, value) in reversed(list(enumerate(chain))):
+            where = (value,) if value in self._baseline else capture.has_made(value)
+            if where is not None and not self._is_trusted(holder_of(where)):
+                return ".".join([capture.name(where), *(name for name, _ in chain[number + 1 :])])
+            if where is not None:
+                break
+        return ""
+
+    def early_problem(self) -> str:
+        """Call this after a capture in each of the first steps. Later, only a newcomer's use of it is one."""
+        kept = [name for name, each in self._workers.items() if self._earlier_workers.get(name) is each]
+        self._earlier_workers = self._workers
+        return lost_worker(kept[0]) if kept else ""
 
     def constants(self) -> dict[str, Any]:
         """The tensors and arrays of the set-up that no entry restores, by name. Of very many, the largest."""

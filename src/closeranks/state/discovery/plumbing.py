@@ -16,12 +16,12 @@ from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 from importlib import import_module
 from logging.handlers import RotatingFileHandler
-from multiprocessing import get_context
+from multiprocessing import active_children, get_context
 from multiprocessing.pool import Pool, ThreadPool
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from closeranks.state.discovery import loggers, queues, stores, threads
+from closeranks.state.discovery import loggers, prefetchers, queues, stores, threads
 
 _DIALECT = "delimiter", "doublequote", "escapechar", "lineterminator", "quotechar", "quoting"
 _ROWS = "fieldnames", "restval", "extrasaction", "writer"
@@ -162,3 +162,18 @@ def made(name: str, arguments: list[Any], live: Any) -> Any:
 def takes_work(value: Any) -> bool:
     """Whether it hands what it is given to a thread or a process."""
     return isinstance(value, (Executor, Pool, queue.Queue, queue.SimpleQueue, *queues.OF_PROCESSES))
+
+
+def is_served(value: Any) -> bool:
+    """Of one that takes work and cannot be made again: whether a thread or a process is there to do it."""
+    if isinstance(value, Executor | Pool):
+        parts = vars(value)
+        is_over = (
+            parts.get("_shutdown") or parts.get("_shutdown_thread") or parts.get("_state", "RUN") != "RUN"
+        )
+        return not is_over and parts.get("_initializer") is not None
+    if isinstance(value, queue.Queue):
+        return queues.has_taker(value)
+    if isinstance(value, queue.SimpleQueue):
+        return prefetchers.is_used_by_a_thread(value)
+    return bool(active_children()) and not (vars(value).get("_closed") or getattr(value, "closed", False))

@@ -8,17 +8,19 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, wraps
+from multiprocessing import connection
 from multiprocessing import queues as process_queues
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from queue import Empty, Queue, SimpleQueue
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary, WeakSet, ref
 
 from closeranks._compat import cpython
-from closeranks.state.discovery import threads
+from closeranks.state.discovery import prefetchers, syntax, threads
+from closeranks.state.discovery.background import background, is_served
 from closeranks.state.discovery.scope import is_scripts_code
 
 _ENDING_SECONDS = 0.2
@@ -27,7 +29,7 @@ ADVICE = (
     "a queue that another thread or process fills and the loop takes from, and its place cannot be restored. "
     "Give what that reads to job.steps as data=. If no result depends on it, mark it with cr.transient."
 )
-OF_PROCESSES = process_queues.Queue, process_queues.SimpleQueue
+OF_PROCESSES = process_queues.Queue, process_queues.SimpleQueue, Connection
 
 
 @dataclass
@@ -41,6 +43,8 @@ class _Use:
     filler: threading.Thread | None = None
     """The last thread to put something in unasked, of those that the loop has started."""
     is_filled_often: bool = False
+    takers: set[threading.Thread] = field(default_factory=set)
+    """The other threads that wait for its items."""
 
 
 _uses: "WeakKeyDictionary[Queue[Any], _Use]" = WeakKeyDictionary()
@@ -51,6 +55,7 @@ _early: "list[WeakSet[threading.Thread]]" = []
 """The threads that there were when the last loop began."""
 _handed: "WeakKeyDictionary[Any, _Use]" = WeakKeyDictionary()
 """The queues that the set-up gave to a process. Those of one process have one entry between them."""
+_other_ends: "WeakKeyDictionary[Any, Callable[[], Any]]" = WeakKeyDictionary()
 
 
 def _use_of(queue: Queue[Any]) -> _Use:
@@ -67,7 +72,8 @@ def _between_processes(real: Callable[..., Any], *, is_get: bool) -> Callable[..
         if _early and self in _handed and is_scripts_code(sys._getframe(1)):
             use = _handed[self]
             use.has_requests |= not is_get
-            use.taken += is_get and bool(arguments[0] if arguments else options.get("block", True))
+            may_block = is_get and bool(arguments[0] if arguments else options.get("block", True))
+            use.taken += may_block and not prefetchers.is_draining(sys._getframe(1))
         return real(self, *arguments, **options)
 
     return call
@@ -75,20 +81,30 @@ def _between_processes(real: Callable[..., Any], *, is_get: bool) -> Callable[..
 
 def _watch_processes() -> None:
     real_start = BaseProcess.start
+    real_pipe = connection.Pipe
 
     @wraps(real_start)
     def start(self: Any) -> None:
         held = [*self._args, *self._kwargs.values(), *vars(self).values()]
         if not _early:
-            use = _Use(has_requests=any(isinstance(each, Connection) for each in held))
+            ends = [_other_ends.get(each, lambda: None)() for each in held if isinstance(each, Connection)]
+            use = _Use(has_requests=None in ends)
+            held = [*(each for each in held if not isinstance(each, Connection)), *ends]
             _handed.update({each: use for each in held if isinstance(each, OF_PROCESSES)})
         real_start(self)
 
+    @wraps(real_pipe)
+    def pipe(*arguments: Any, **options: Any) -> Any:
+        one, other = real_pipe(*arguments, **options)
+        _other_ends.update({one: ref(other), other: ref(one)})
+        return one, other
+
     BaseProcess.start = start  # type: ignore[method-assign]
+    connection.Pipe = pipe
     for kind in OF_PROCESSES:
-        for name in ("get", "put", "put_nowait"):
-            if name in vars(kind):
-                setattr(kind, name, _between_processes(vars(kind)[name], is_get=name == "get"))
+        for name in ("get", "recv", "put", "put_nowait", "send", "send_bytes"):
+            if hasattr(kind, name):
+                setattr(kind, name, _between_processes(getattr(kind, name), is_get=name in ("get", "recv")))
 
 
 def place_between_processes(queue: Any) -> int:
@@ -114,17 +130,27 @@ def watch() -> None:
             use.is_filled_often = use.filler is thread
             use.filler = thread
         real_put(self, item, block, timeout)
+        if use.takers:
+            background.note(self, lambda _: is_served(self, use.takers), sys._getframe(1))
 
     @wraps(real_get)
     def get(self: Queue[Any], block: bool = True, timeout: float | None = None) -> Any:
         use = _use_of(self)
+        thread = threading.current_thread()
+        is_main = thread is threading.main_thread()
+        if block and not is_main and thread not in use.takers:
+            use.takers = {thread, *filter(threading.Thread.is_alive, use.takers)}
         item = real_get(self, block, timeout)
-        if threading.current_thread() is threading.main_thread():
-            use.taken += bool(block)
+        if is_main:
+            use.taken += bool(block) and not prefetchers.is_draining(sys._getframe(1))
         elif use.has_requests:
-            _serving.add(threading.current_thread())
+            _serving.add(thread)
         return item
 
+    for thread, stack in syntax.stacks().items():
+        for frame in stack:
+            if frame.f_code is real_get.__code__ and is_queue(type(queue := frame.f_locals["self"])):
+                _uses.setdefault(queue, _Use()).takers.add(thread)
     Queue.put = put  # type: ignore[method-assign]
     Queue.get = get  # type: ignore[method-assign]
     _watch_processes()
@@ -146,6 +172,10 @@ def is_container(queue: Any) -> bool:
     """A thread may have been waiting on it since before `watch`."""
     is_awaited = queue.not_empty._waiters or queue.not_full._waiters
     return not (is_awaited or _uses.get(queue, _Use()).is_shared) and hasattr(queue, "queue")
+
+
+def has_taker(queue: Any) -> bool:
+    return is_queue(type(queue)) and any(each.is_alive() for each in _uses.get(queue, _Use()).takers)
 
 
 def items_of(queue: Any) -> list[Any]:

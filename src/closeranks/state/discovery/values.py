@@ -100,10 +100,14 @@ class LostWorker(StandIn):
     def __getattr__(self, name: str) -> Any:
         if name in ("join", "close", "shutdown", "terminate") or name.startswith("_"):
             return super().__getattr__(name)
-        raise UnrestorableError(
-            f"`{self._name}` is a queue or a pool that the loop made, and what worked for it was lost with "
-            "its process. Make it before the loop."
-        )
+        raise UnrestorableError(lost_worker(self._name))
+
+
+def lost_worker(name: str) -> str:
+    return (
+        f"`{name}` is a queue or a pool that the loop made, and what works for it is lost with its process. "
+        "Make it before the loop."
+    )
 
 
 class _Answer(StandIn):

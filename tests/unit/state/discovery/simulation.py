@@ -53,6 +53,7 @@ class Snapshot:
         self.step = step
         small = state.small(is_last=is_last)
         self.unrestorable = small.unrestorable
+        self.early_problem = state.finder.early_problem()
         outline, tensors = state.bulk()
         self.data = msgspec.msgpack.encode((small, outline))
         self.tensors = [tensor.clone() for tensor in tensors]

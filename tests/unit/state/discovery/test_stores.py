@@ -36,6 +36,8 @@ def child(target, *arguments):
     multiprocessing.get_context('fork').Process(target=target, args=arguments, daemon=True).start()
 def fill(box):
     [box.put(n) for n in range(9)]
+def send(end):
+    [end.send(n) for n in range(9)]
 def answer(asked, box):
     [box.put(n) for n in iter(asked.get, None)]
 """
@@ -188,6 +190,12 @@ REFUSED = {
     "database_of_the_loop": ("box = None", "box = box or sqlite3.connect(':memory:')"),
     "process": ("box = multiprocessing.Queue()\nchild(fill, box)", "box.get()"),
     "process_with_a_simple_queue": ("box = multiprocessing.SimpleQueue()\nchild(fill, box)", "box.get()"),
+    "process_with_a_pipe": ("box, end = multiprocessing.Pipe()\nchild(send, end)", "box.recv()"),
+    "process_that_is_asked_until_it_answers": (
+        "box = multiprocessing.Queue()\nchild(fill, box)",
+        "while True:\n    try:\n        box.get(timeout=0.1)\n        break\n"
+        "    except queue.Empty:\n        continue",
+    ),
     "stack": ("box = contextlib.ExitStack()", "i or box.enter_context(warm_up())"),
     "closed_stack": ("box = contextlib.ExitStack()\nbox.enter_context(torch.autocast('cpu'))", "box.close()"),
     "stack_of_the_loop": ("box = None", "box = box or contextlib.ExitStack()\nbox.callback(lambda: 0)"),
@@ -301,6 +309,23 @@ LEFT_ALONE = {
         "asked, box = multiprocessing.Queue(), multiprocessing.Queue()\nchild(answer, asked, box)",
         "asked.put(i)\nbox.get()",
         "asked.put(None)",
+    ),
+    **{
+        f"process_that_is_drained_{name}": (
+            "box = multiprocessing.Queue()\nchild(fill, box)\nbox._reader.poll(None)",
+            drain,
+        )
+        for name, drain in {
+            "by_asking": "while not box.empty():\n    print(box.get())",
+            "by_count": "print([box.get() for _ in range(box.qsize())])",
+            "by_trying": "try:\n    while True:\n        print(box.get(timeout=0.01))\n"
+            "except queue.Empty:\n    pass",
+        }.items()
+    },
+    "process_that_answers_by_pipe": (
+        "box, end = multiprocessing.Pipe()\nchild(lambda end: [*map(end.send, iter(end.recv, None))], end)",
+        "box.send(i)\nbox.recv()",
+        "box.send(None)",
     ),
     "process_of_one_step": ("box = multiprocessing.Queue()", "child(lambda q: q.put(1), box)\nbox.get()"),
     "tracker": (
