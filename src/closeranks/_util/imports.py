@@ -1,5 +1,7 @@
 """Whose a module is, and changing one as soon as somebody imports it, without importing it."""
 
+import ctypes
+import gc
 import sys
 import sysconfig
 from collections.abc import Callable, Iterable, Sequence
@@ -94,6 +96,13 @@ class Replacement:
 
     def __repr__(self) -> str:
         return repr(self.__wrapped__)
+
+
+def set_methods(kind: type, methods: dict[str, Any]) -> None:
+    """Also on a type that is written in C, which refuses `setattr`. Its slots stay as they are."""
+    (members,) = gc.get_referents(vars(kind))
+    members.update(methods)
+    ctypes.pythonapi.PyType_Modified(ctypes.py_object(kind))
 
 
 def replace_everywhere(replacements: Iterable[Replacement]) -> None:

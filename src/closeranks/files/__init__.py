@@ -5,6 +5,9 @@ diversion.py     whose calls go to an overlay, and when
 interception.py  the replacements for `open`, `os.rename`, `torch.save` and the like
 handles.py       file objects that the script keeps open
 logs.py          files that grow step by step, and are cut back when the steps are run again
-trackers.py      what TensorBoard is given during a diversion
+handlers.py      logs that roll over, and lines that wait in memory
+trackers.py      TensorBoard's event files
 journal.py       an undo log of files that are made, rewritten, moved and removed
+usage.py         what the loops read and write in stores: databases.py and rows.py for SQLite, shelves.py,
+                 hdf5.py and lmdb_stores.py
 """

@@ -24,7 +24,7 @@ _EXEMPT = (
     "torch.utils.cpp_extension.",
 )
 """What these write are caches, sockets and closeranks' own files, which other processes read. A dbm
-keeps an index of its files in memory; see `databases`."""
+keeps an index of its files in memory; see `shelves`."""
 _TRANSPARENT = (
     "closeranks._compat.accelerate.",
     "closeranks._util.imports.",
@@ -34,7 +34,6 @@ _TRANSPARENT = (
     "closeranks.launcher.bootstrap.",
     "closeranks.program.",
     "closeranks.state.discovery.maps.",
-    "closeranks.state.discovery.stores.",
     "multiprocessing.pool.",
     "torch._dynamo.eval_frame.",
     "torch._dynamo.external_utils.",

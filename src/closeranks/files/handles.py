@@ -8,9 +8,10 @@ import threading
 import weakref
 from collections.abc import Iterable
 from contextlib import suppress
+from importlib import import_module
 from typing import Any
 
-from closeranks.files import journal, logs
+from closeranks.files import handlers, hdf5, journal, logs, shelves, trackers
 from closeranks.files.diversion import Diversion, current, is_over, undiverted
 
 
@@ -156,6 +157,8 @@ def _reconnect(descriptor: int, path: str, inode: int) -> None:
 
 def reconnect_all(diversion: Diversion) -> None:
     """A set-up is over. What it has left open goes on at the end of the real files."""
+    handlers.empty_buffers()
+    hdf5.make_real(diversion)
     handles = _flushed()
     inodes = {inode: path for path, inode in diversion.opened.values()}
     with undiverted():
@@ -184,16 +187,34 @@ def abandon_all() -> None:
 
 def mark_logs() -> logs.Marks:
     """Flush what the script has written, and say how far its logs have come. Call it for each snapshot."""
+    handlers.pass_on_buffers()
+    trackers.flush()
     return logs.mark({handle.path for handle in _flushed()})
 
 
 def rewind_files(rank: int, mark: journal.Mark) -> None:
     """Undo what the steps since `mark` have done to whole files. Call `rewind_logs` after it."""
-    for entry in journal.rewind(rank, mark, {handle.path for handle in _flushed()}):
+    handlers.empty_buffers()
+    trackers.flush()
+    handles = _flushed()
+    entries = journal.rewind(rank, mark, {handle.path for handle in handles}, _undo_stored)
+    rolled = {entry.path: entry for entry in reversed(entries) if entry.act == journal.Act.ROLLED}
+    for path, entry in rolled.items():
+        with suppress(OSError):
+            log = logs.roll_back(path, entry.size, is_new=entry.is_new)
+            for handle in (each for each in handles if each.path == path and each.origin is None):
+                _reconnect(handle.fileno(), path, os.fstat(handle.fileno()).st_ino)
+                handle.log = log
+    for entry in entries:
         if entry.act == journal.Act.GREW:
             logs.inherit(entry.path, entry.size, entry.end, is_new=entry.is_new)
-        else:
+        elif entry.act == journal.Act.REWRITTEN:
             logs.note_rewritten(entry.path)
+
+
+def _undo_stored(act: str, path: str, changes: list[str]) -> None:
+    store = import_module("closeranks.files.databases") if act == journal.Act.ROWS else shelves
+    store.undo(path, changes)
 
 
 def rewind_logs(marks: logs.Marks) -> None:

@@ -12,11 +12,12 @@ import stat
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial, wraps
+from importlib import import_module
 from types import ModuleType
 from typing import Any
 
 from closeranks._util.imports import Replacement, after_import, replace_everywhere
-from closeranks.files import databases, handles, journal, trackers
+from closeranks.files import handlers, handles, hdf5, journal, lmdb_stores, shelves, trackers
 from closeranks.files.diversion import (
     Diversion,
     Purpose,
@@ -338,18 +339,19 @@ def _journaled(note: _Call, call: _Call, real: _Call, /, *args: Any, **kwargs: A
     return call(real, *args, **kwargs)
 
 
+def _redirected(path: Any, flags: int, diversion: Diversion) -> Any:
+    if not is_writing(flags):
+        return _located(diversion, path)
+    with _changing(diversion) as overlay:
+        name = None if "://" in str(path) else _absolute(path)
+        return path if name is None else overlay.for_writing(name, flags)
+
+
 def _replace_native(dotted: str, position: int, keyword: str, flags: int, module: ModuleType) -> None:
     *owners, name = dotted.split(".")
     owner = getattr(module, owners[0], None) if owners else module
     if (real := getattr(owner, name, None)) is None:
         return
-
-    def redirected(path: Any, diversion: Diversion) -> Any:
-        if not is_writing(flags):
-            return _located(diversion, path)
-        with _changing(diversion) as overlay:
-            name = None if "://" in str(path) else _absolute(path)
-            return path if name is None else overlay.for_writing(name, flags)
 
     @wraps(real)
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -358,9 +360,13 @@ def _replace_native(dotted: str, position: int, keyword: str, flags: int, module
             make_owed_folder(path)
         if (diversion := current()) is not None:
             if keyword in kwargs:
-                kwargs[keyword] = redirected(kwargs[keyword], diversion)
+                kwargs[keyword] = _redirected(kwargs[keyword], flags, diversion)
             elif position < len(args):
-                args = (*args[:position], redirected(args[position], diversion), *args[position + 1 :])
+                args = (
+                    *args[:position],
+                    _redirected(args[position], flags, diversion),
+                    *args[position + 1 :],
+                )
         elif (log := journal.for_caller()) is not None:
             with undiverted():
                 _note_open(log, path, "w" if is_writing(flags) else "r")
@@ -408,11 +414,22 @@ def _replacements() -> Iterator[Replacement]:
 
 
 @cache
+def watch_stores() -> None:
+    """For the life of the process. A job that another launcher has started needs only this part."""
+    after_import("sqlite3", lambda _: import_module("closeranks.files.databases").install())
+    after_import("dbm", shelves.guard_dbm)
+    after_import("shelve", shelves.guard)
+    after_import("h5py", partial(hdf5.guard, _redirected))
+    after_import("lmdb", lmdb_stores.guard)
+
+
+@cache
 def install() -> None:
     """For the life of the process."""
     replace_everywhere(_replacements())
     assert isinstance(builtins.open, Replacement)
     trackers.install()
-    databases.install()
+    watch_stores()
+    after_import("logging.handlers", handlers.guard)
     for module_name, *native in _NATIVE:
         after_import(module_name, partial(_replace_native, *native))  # type: ignore[arg-type]

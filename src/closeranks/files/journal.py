@@ -21,8 +21,8 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from enum import StrEnum, auto
 from itertools import takewhile
 from types import FrameType
@@ -52,6 +52,8 @@ Mark = tuple[str, int]
 """Which journal, and a time by its host's clock."""
 Work = tuple[str, Callable[[], bool]]
 """Where it began, and whether it is over."""
+UndoStored = Callable[[str, str, list[str]], None]
+"""It takes an act, a path, and the changes in the order in which they were made."""
 
 
 class Act(StrEnum):
@@ -65,6 +67,11 @@ class Act(StrEnum):
     LISTED = auto()
     TOUCHED = auto()
     """Made through a bare descriptor, as by `Path.touch`. It is never undone."""
+    ROLLED = auto()
+    """A log is about to be renamed, and begun anew."""
+    ROWS = auto()
+    SHELVED = auto()
+    """A change inside an SQLite file or a shelf. `other` describes it, unless it cannot be undone."""
     UNFINISHED = auto()
     """Background work, at the mark of the same time. `path` is where it began. It goes when that ends."""
     STEP = auto()
@@ -120,6 +127,7 @@ class Journal:
         self._done: set[str] = set()
         """Paths that are made or removed already, although the step that does so is still to come."""
         self._held = 0
+        self.is_for_library = False
         self.unfinished: list[Work] = []
         """For the next mark."""
         self._running: dict[Entry, Callable[[], bool]] = {}
@@ -208,6 +216,23 @@ class Journal:
             self._check_no_flag(path)
             self._add_with_copy(Act.REWRITTEN, path)
 
+    def updating(self, path: str) -> None:
+        """It is read and changed in place, maybe in every step. One copy serves until the next mark."""
+        recent = takewhile(lambda entry: entry.time > self._marks[-1], reversed(self._entries))
+        if not any(entry.path == path and entry.act in (Act.MADE, Act.REWRITTEN) for entry in recent):
+            self.reading(path)
+            self.writing(path)
+
+    def stored(self, act: Act, path: str, change: str) -> None:
+        change = change if self._held + len(change) <= MOST_BYTES else ""
+        last = self._entries[-1] if self._entries else None
+        if change or last is None or last.time < self._marks[-1] or last[1:4] != (act, path, ""):
+            self._held += len(change)
+            self._add(Entry(time.monotonic_ns(), act, path, change, size=len(change)))
+
+    def rolling(self, path: str, start: int, *, is_new: bool) -> None:
+        self._add(Entry(time.monotonic_ns(), Act.ROLLED, path, size=start, is_new=is_new))
+
     def making(self, path: str) -> bool:
         """A folder or a link. Returns whether an earlier attempt has done that."""
         if os.path.lexists(path):
@@ -288,7 +313,7 @@ class Journal:
             self._keep([entry for entry in self._entries if entry.time > self._marks[0]])
         return self.name, self._marks[-1]
 
-    def rewind(self, mark: Mark, open_paths: set[str]) -> list[Entry]:
+    def rewind(self, mark: Mark, open_paths: set[str], undo_stored: UndoStored) -> list[Entry]:
         """Undo what was done since `mark`, if that is this journal's. Returns what was done to logs."""
         name, then = mark
         if name != self.name:
@@ -319,18 +344,45 @@ class Journal:
                 )
         if is_lossy:
             _check_may_stay(since, listed)
+        stored = _stored_in(since)
+        rolled = set() if is_lossy else {entry.path for entry in since if entry.act == Act.ROLLED}
         for entry in reversed(since):
             with suppress(OSError):
+                if entry.path in rolled and entry.act in (Act.MOVED, Act.REMOVED):
+                    _make_way(entry)
                 if not is_lossy:
                     _undo(entry, open_paths)
                 elif entry.act in (Act.REWRITTEN, Act.REMOVED) and entry.read_at > then:
                     shutil.copyfile(entry.other, entry.path)
+        for (act, path), changes in stored.items():
+            undo_stored(act, path, changes)
         self._done |= {entry.path for entry in since if _stays_done(entry)}
         self._done |= {entry.path for entry in flags if entry.act == Act.REMOVED}
         self._keep([entry for entry in self._entries if entry.time <= then])
         self._reads = {path: at for path, at in self._reads.items() if at <= then}
         self._marks = deque([*(each for each in self._marks if each < then), then], _MARKS_KEPT)
-        return [entry for entry in since if entry.act in (Act.GREW, Act.REWRITTEN)]
+        wanted = (Act.GREW, Act.REWRITTEN, Act.ROLLED) if rolled else (Act.GREW, Act.REWRITTEN)
+        return [entry for entry in since if entry.act in wanted]
+
+
+def _stored_in(since: list[Entry]) -> dict[tuple[str, str], list[str]]:
+    stored: dict[tuple[str, str], list[str]] = {}
+    for entry in since:
+        if entry.act in (Act.ROWS, Act.SHELVED):
+            if not entry.other:
+                raise LostFileError(
+                    f"the steps since the last snapshot changed {entry.path} in a way that cannot be undone: "
+                    f"by over {MOST_BYTES >> 20} MB, by a rename or a dropped column, or in a virtual table. "
+                    "Do that before or after the loop. If no result depends on it, mark it with cr.transient."
+                )
+            stored.setdefault((entry.act, entry.path), []).append(entry.other)
+    return stored
+
+
+def _make_way(entry: Entry) -> None:
+    """For a log that has rolled over. All in its successor is of the steps that are undone."""
+    if os.path.lexists(entry.other) and os.path.lexists(entry.path):
+        os.unlink(entry.path)
 
 
 def _check_may_stay(since: list[Entry], listed: set[str]) -> None:
@@ -404,11 +456,11 @@ def mark(rank: int) -> Mark:
         return ("", 0) if journal is None else journal.mark()
 
 
-def rewind(rank: int, to: Mark, open_paths: set[str]) -> list[Entry]:
+def rewind(rank: int, to: Mark, open_paths: set[str], undo_stored: UndoStored) -> list[Entry]:
     """See `Journal.rewind`. It may raise `LostFileError`."""
     with undiverted():
         journal = _of_rank(rank)
-        return [] if journal is None else journal.rewind(to, open_paths)
+        return [] if journal is None else journal.rewind(to, open_paths, undo_stored)
 
 
 def note_unfinished(work: list[Work]) -> None:
@@ -430,16 +482,33 @@ def mistake(*, is_repeated: bool) -> str:
     return _journals[0].mistake if _journals else ""
 
 
+def of_main_thread() -> Journal | None:
+    is_main = _journals and threading.current_thread() is threading.main_thread()
+    return _journals[0] if is_main and not is_undiverted() else None
+
+
 def active() -> Journal | None:
     """The journal, if this is the main thread and what it does is real."""
-    is_main = _journals and threading.current_thread() is threading.main_thread()
-    return _journals[0] if is_main and not is_undiverted() and current() is None else None
+    return journal if (journal := of_main_thread()) is not None and current() is None else None
+
+
+@contextmanager
+def for_library(*, is_on: bool) -> Iterator[None]:
+    """What the main thread does inside is noted, whoever calls."""
+    if not is_on or (journal := active()) is None:
+        yield
+        return
+    journal.is_for_library = True
+    try:
+        yield
+    finally:
+        journal.is_for_library = False
 
 
 def for_caller() -> Journal | None:
     """Likewise, and only if the script itself makes this call."""
-    if (journal := active()) is None:
-        return None
+    if (journal := active()) is None or journal.is_for_library:
+        return journal
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         module = f"{frame.f_globals.get('__name__')}."

@@ -29,8 +29,8 @@ class Log:
     """Else it is a log only as long as the handle that truncated it stays open."""
     is_marked: bool = False
     """Until a snapshot knows of it, only the journal can tell a replacement where it began."""
-    is_rewritten: bool = False
-    """The script has gone back in it, as to widen a header. That is proof enough of one writer."""
+    has_one_writer: bool = False
+    """By other proof: the script has gone back in it, as to widen a header, or its name holds this pid."""
 
 
 _logs: dict[str, Log] = {}
@@ -55,7 +55,19 @@ def _tail_checksum(path: str, size: int) -> int:
 
 
 def _is_ours_alone(path: str, log: Log) -> bool:
-    return os.path.isfile(path) and (log.is_rewritten or os.path.getsize(path) == log.start + log.written)
+    return os.path.isfile(path) and (log.has_one_writer or os.path.getsize(path) == log.start + log.written)
+
+
+def if_ours_alone(path: str) -> Log | None:
+    log = _logs.get(path)
+    return log if log is not None and _is_ours_alone(path, log) else None
+
+
+def roll_back(path: str, start: int, *, is_new: bool) -> Log:
+    """`path` is again the file that this rank alone had written from `start`, before it rolled over."""
+    with undiverted():
+        _logs[path] = Log(start, is_new, os.path.getsize(path) - start, is_appended=True)
+    return _logs[path]
 
 
 def mark(open_paths: set[str]) -> Marks:
@@ -74,15 +86,18 @@ def mark(open_paths: set[str]) -> Marks:
 
 
 def inherit(path: str, start: int, end: int, *, is_new: bool) -> None:
-    """The rank's last process had written this much of a log that it found at `start`."""
+    """The rank's last process had written this much of a log that it found at `start`.
+
+    With an `end` of -1 no other process could have written to it.
+    """
     with undiverted(), suppress(OSError):
-        if path not in _logs and os.path.getsize(path) == end:
-            _logs[path] = Log(start, is_new, end - start, is_appended=True)
+        if path not in _logs and end in (-1, size := os.path.getsize(path)):
+            _logs[path] = Log(start, is_new, size - start, is_appended=True)
 
 
 def note_rewritten(path: str) -> None:
     if (log := _logs.get(path)) is not None and not log.is_appended:
-        log.is_rewritten = True
+        log.has_one_writer = True
 
 
 def rewind(marks: Marks) -> set[str]:

@@ -1,4 +1,4 @@
-"""What a set-up reads from outside: clocks, entropy, small files, and whether files exist.
+"""What a set-up reads from outside: clocks, entropy, small files, whether files exist, and rows' ids.
 
 A seat's first holder records these, and a newcomer is answered from the record. So a seed from the clock, a
 folder named after the time, a configuration file that has been edited since, and a checkpoint that the job
@@ -9,11 +9,9 @@ a library's are timeouts and temporary names.
 """
 
 import builtins
-import ctypes
 import datetime
 import dis
 import errno
-import gc
 import io
 import linecache
 import os
@@ -30,7 +28,8 @@ from pathlib import Path
 from types import CodeType, FrameType, ModuleType
 from typing import Any
 
-from closeranks._util.imports import Replacement, is_library
+from closeranks._util.imports import Replacement, is_library, set_methods
+from closeranks.files import usage
 from closeranks.files.diversion import is_scripts_call, undiverted
 from closeranks.files.interception import Listing
 from closeranks.program.record import FILE, ReadingLog
@@ -46,6 +45,7 @@ _OURS = ("closeranks._util.imports", __name__)
 _OF_THE_HOST = ("/dev/", "/etc/", "/proc/", "/run/", "/sys/")
 _SEAT_VARIABLES = ("RANK", "LOCAL_RANK", "ROLE_RANK", "GROUP_RANK")
 _STOPWATCH = "stopwatch"
+_ROW = "the row that was inserted"
 _UPTIME = f"{_STOPWATCH} origin"
 
 
@@ -143,13 +143,13 @@ class Readings:
         self._replace(os, "stat", self._stat)
         self._replace(os, "listdir", self._listdir)
         self._replace(os, "scandir", self._scandir)
+        self._set(usage.watch, "as_at_first", self._row_id)
         variable = type(os.environ).__getitem__
         self._set(type(os.environ), "__getitem__", lambda env, key: self._variable(variable, env, key))
 
     def _replace_now(self) -> None:
         """`datetime.now` reads the clock in C, and its type refuses `setattr`."""
-        (members,) = gc.get_referents(vars(datetime.datetime))
-        before = {name: members[name] for name in ("now", "utcnow")}
+        before = {name: vars(datetime.datetime)[name] for name in ("now", "utcnow")}
 
         def now(cls: type[datetime.datetime], tz: datetime.tzinfo | None = None) -> datetime.datetime:
             seconds = self._time_of_day()
@@ -158,12 +158,8 @@ class Readings:
         def utcnow(cls: type[datetime.datetime]) -> datetime.datetime:
             return now(cls, datetime.UTC).replace(tzinfo=None)
 
-        def put(methods: dict[str, Any]) -> None:
-            members.update(methods)
-            ctypes.pythonapi.PyType_Modified(ctypes.py_object(datetime.datetime))
-
-        put({"now": classmethod(now), "utcnow": classmethod(utcnow)})
-        self._hooks.callback(put, before)
+        set_methods(datetime.datetime, {"now": classmethod(now), "utcnow": classmethod(utcnow)})
+        self._hooks.callback(set_methods, datetime.datetime, before)
 
     def _caller(self, helpers: tuple[str, ...] | None = _HELPERS) -> FrameType | None:
         if not self._is_on or threading.current_thread() is not threading.main_thread():
@@ -187,7 +183,7 @@ class Readings:
 
         A line is known by its text, which outlasts an edit above it.
         """
-        self.is_unrepeatable |= source != _STOPWATCH
+        self.is_unrepeatable |= source not in (_STOPWATCH, _ROW)
         with undiverted():
             line = linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()
         return self.take(f"{source} in {frame.f_code.co_name}: {line}", read, shift)
@@ -211,6 +207,10 @@ class Readings:
     def _entropy(self, real: _Call, size: int, /) -> Any:
         frame = self._caller()
         return real(size) if frame is None or size > 1024 else self._at(frame, "entropy", partial(real, size))
+
+    def _row_id(self, read: Callable[[], Any]) -> Any:
+        frame = self._caller(None)
+        return read() if frame is None else self._at(frame, _ROW, read)
 
     def _seed(self, seed: Any) -> Any:
         return int.from_bytes(os.urandom(32)) if seed is None and self._caller() else seed

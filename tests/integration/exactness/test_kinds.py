@@ -111,6 +111,41 @@ KINDS = {
         result="db.execute('select * from losses order by step').fetchall(), sorted(shelf.items())",
         outside="import shelve, sqlite3",
     ),
+    "rows_of_a_run": Kind(
+        "runs = sqlite3.connect(FOLDER / 'runs', 60, isolation_level=None)\n"
+        "runs.execute('create table if not exists runs (rank)')\n"
+        "runs.execute('create table if not exists steps (run, n)')\n"
+        "run_id = runs.execute('insert into runs values (?)', [job.rank]).lastrowid",
+        after="runs.execute('insert into steps values (?, ?)', (run_id, i))",
+        result="runs.execute('select n from steps join runs on run = runs.rowid and rank = ?', [job.rank])"
+        ".fetchall()",
+    ),
+    "logs_that_roll_over_or_wait": Kind(
+        "rolled = logging.Logger('rolled')\n"
+        "rolled.addHandler(RotatingFileHandler(FOLDER / f'rolled{job.rank}', maxBytes=5, backupCount=9))\n"
+        "rolled.addHandler(MemoryHandler(5, target=logging.FileHandler(FOLDER / f'rolled{job.rank}.kept')))",
+        after="rolled.info(i)",
+        result="rolled.handlers[1].flush(), "
+        "sorted((each.name, each.read_text()) for each in FOLDER.glob(f'rolled{job.rank}*'))",
+        outside="from logging.handlers import MemoryHandler, RotatingFileHandler",
+    ),
+    "save_in_the_background": Kind(
+        "background_saver = ThreadPoolExecutor(1)",
+        after="i == 7 and background_saver.submit(save_slowly, FOLDER / f'background{job.rank}')",
+        result="background_saver.shutdown(), (FOLDER / f'background{job.rank}').exists()",
+        outside="""
+        from concurrent.futures import ThreadPoolExecutor
+        def save_slowly(path):
+            time.sleep(1)
+            path.write_text('weights')
+        """,
+    ),
+    "tensor_over_a_map": Kind(
+        "tally_path = FOLDER / f'tally{job.rank}'\n"
+        "mapped_tally = torch.from_numpy(np.memmap(tally_path, float, 'w+', shape=1))",
+        after="mapped_tally += i",
+        result="np.fromfile(tally_path).tolist()",
+    ),
     "logging_that_is_set_up_on_first_use": Kind(
         "diary = None\ndiaries = [FOLDER / f'{name}{job.rank}' for name in ('diary', 'delayed', 'cached')]\n"
         "logging.getLogger('delayed').addHandler(logging.FileHandler(diaries[1], 'w', delay=True))",

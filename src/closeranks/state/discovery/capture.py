@@ -417,8 +417,11 @@ class Capture:
         is_later = value in self._around.later
         if kind is count and (number := cpython.count_of(value)) is not None:
             return self._object(value, ["count", number], where)
-        is_idle_cursor = plumbing.name_of(value) == "sqlite3.Cursor" and value.description is None
-        if (iterators.is_opaque(kind) and not is_idle_cursor) or recipes.is_open_file(value):
+        is_cursor = plumbing.name_of(value) == "sqlite3.Cursor"
+        is_iterator = (
+            value.description is not None and not is_later if is_cursor else iterators.is_opaque(kind)
+        )
+        if is_iterator or recipes.is_open_file(value):
             if iterators.is_driving(value) or self._around.is_trusted(holder_of(where)):
                 return LEFT
             if is_later and id(value) not in self._around.moved_iterators:
@@ -454,7 +457,6 @@ class Capture:
                 if has_moved and not self._around.is_trusted(holder_of(where)):
                     return self._refuse(where, facet.refusal)
         if (arguments := plumbing.arguments_of(value)) is not None:
-            stores.make_durable(value)
             encoded = [self.value(each, where) for each in arguments]
             return self._object(value, ["plumbing", plumbing.name_of(value), encoded], where)
         is_needed = isinstance(value, values.LostWorker) or plumbing.takes_work(value)
@@ -505,6 +507,8 @@ class Capture:
         if not can_be_stored(stored):
             what = f"a {type(tensor).__name__} with no plain memory, which the loop made. {_ADVICE}"
             return LEFT if tensor in self._around.later else self._refuse(where, what)
+        if maps.is_changed_under(stored) and self._around.memory.base_of(stored) is None:
+            return self._refuse(where, maps.VIEW_ADVICE)
         if self._budget is not None and not (
             is_plain(stored) and self._around.memory.base_of(stored) is not None
         ):
@@ -526,6 +530,8 @@ class Capture:
             order = "C" if array.flags.c_contiguous else "F"
             recipe = ["map", os.fsencode(array.filename), dtype, array.offset, array.shape, order]
             return self._object(array, recipe, where)
+        if type(array) is np.ndarray and maps.is_changed_under(array):
+            return self._refuse(where, maps.VIEW_ADVICE)
         if (whole := maps.output_under(array)) is not None and array.size:
             offset = array.ctypes.data - whole.ctypes.data
             recipe = ["array view", self.value(whole, where), dtype, array.shape, offset, array.strides]

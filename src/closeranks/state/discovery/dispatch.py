@@ -16,6 +16,7 @@ from itertools import count
 from types import CodeType, FrameType, FunctionType, MethodType, ModuleType, TracebackType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
@@ -74,6 +75,8 @@ class Facets:
             return facets.ATTRIBUTES, facets.CACHE
         if kind is count:
             return (facets.PLACE,) if cpython.count_of(value) is None else (facets.COUNT,)
+        if kind is np.ndarray and isinstance(value.base, np.memmap):
+            return (facets.OVER_A_MAP,)
         found = self._of_types.get(kind)
         if found is None:
             found = self._of_types[kind] = self._of_type(kind)
@@ -156,7 +159,7 @@ class Facets:
         elif ("sqlite3", "Connection") in bases:
             yield from facets.DATABASE
         elif ("sqlite3", "Cursor") in bases:
-            yield facets.fields("connection")
+            yield from facets.CURSOR
         elif own and kind.__dictoffset__:
             names = services.assigned_in(own)
             yield facets.some_attributes(

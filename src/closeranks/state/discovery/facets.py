@@ -315,6 +315,12 @@ DATABASE = (
     Facet("database", Shape.VALUE, stores.contents_of_database, stores.fill_database),
     Facet("place", Shape.VALUE, stores.place_of_database, refusal=stores.DATABASE_ADVICE),
 )
+CURSOR = (
+    fields("connection"),
+    Facet("rows", Shape.VALUE, stores.has_rows_of_loop, stores.lose_rows),
+    Facet("place", Shape.VALUE, stores.place_of_cursor, refusal=iterators.ADVICE),
+)
+OVER_A_MAP = Facet("place", Shape.VALUE, maps.is_changed_under, refusal=maps.VIEW_ADVICE)
 _MAPPED = Facet("place", Shape.VALUE, maps.place_of_map, refusal=maps.ADVICE)
 PICKLED = Facet(
     "native",

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from closeranks._compat import internals
+from closeranks.files import interception
 from closeranks.state.discovery import facets, maps, prefetchers, queues, roots, schema, stores, threads
 from closeranks.state.discovery.baseline import Baseline, Change, extended
 from closeranks.state.discovery.capture import Capture, Surroundings, holder_of
@@ -54,7 +55,8 @@ class Finder:
         """
         queues.watch()
         queues.set_up_begins()
-        stores.watch()
+        interception.watch_stores()
+        stores.set_up_begins()
         threads.watch()
         self.scope = Scope()
         self.extra: dict[str, Any] = {}
@@ -92,6 +94,7 @@ class Finder:
         self._prefetchers.loop_begins()
         maps.watch()
         self._files = self._files or stores.Files()
+        self._files.loop_begins()
         self._first_hook_id = None
         self._outer_for = roots.outer_for(self.scope)
         self._given["data"].values = {} if data is None else {"data": data}
@@ -193,7 +196,7 @@ class Finder:
     ) -> Found:
         """`is_last` says that the code after the loop may come next."""
         self._lists.next_capture()
-        stores.make_all_durable()
+        of_files = list(self._files.at_boundary()) if self._files else []
         with self._surroundings([]) as around:
             placement = Placement(around.memory, covered)
             capture = Capture(around, placement, self._lists, with_gradients=with_gradients)
@@ -209,7 +212,7 @@ class Finder:
             changes.generation = self._generation
             changes.frames = [name for name, root in around.baseline.roots.items() if _is_running(root)]
         problems = capture.problems + ([_UNREDUCED] if internals.has_unreduced_gradients() else [])
-        problems += self._files.problems() if self._files else []
+        problems += [*self._files.problems(), *of_files] if self._files else []
         if self._outer_for:
             problems.append(
                 f"the `for` statement around {self._outer_for} takes an item for each step, and its place "

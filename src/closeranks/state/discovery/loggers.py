@@ -4,7 +4,7 @@ import logging
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from logging.handlers import RotatingFileHandler
+from logging.handlers import MemoryHandler, RotatingFileHandler
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,8 @@ _STREAMS = "stdout", "stderr"
 
 
 def _is_known(handler: Any) -> bool:
+    if type(handler) is MemoryHandler:
+        return _is_known(handler.target)
     return type(handler) in (logging.FileHandler, RotatingFileHandler, logging.StreamHandler)
 
 

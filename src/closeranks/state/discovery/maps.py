@@ -1,8 +1,10 @@
 """NumPy's memory maps. Other ranks may share their files, so those cannot go back.
 
 One that the loop only reads is data, and one that it only writes is output. One that it reads back is state.
+What goes through a plain array or a tensor over a map is not seen, but for the change in its bytes.
 """
 
+import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache, wraps
@@ -11,11 +13,19 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
+import torch
 
 ADVICE = (
     "a memory map that the loop writes and reads, and its file cannot be put back. Keep it in an array, and "
     "save that. If no result depends on it, mark it with cr.transient."
 )
+VIEW_ADVICE = (
+    "a plain array or a tensor over a memory map that the loop changes, and its file cannot be put back. To "
+    "write only, use the np.memmap itself. Else keep it in an array, and save that. If no result depends on "
+    "it, mark it with cr.transient."
+)
+_SUMMED_BYTES = 16 << 20
+"""A larger map's change is told by the time of its file."""
 _IN_PLACE = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
 _OF_LAYOUT = "shape", "ndim", "size", "may_share_memory", "shares_memory", "result_type", "can_cast"
 _READING = "__getitem__", "copy", "astype", "tolist", "tobytes", "item", "dot", "take", "argmax", "argmin"
@@ -23,6 +33,9 @@ _READING = "__getitem__", "copy", "astype", "tolist", "tobytes", "item", "dot", 
 
 @dataclass
 class _Map:
+    file: str = ""
+    addresses: range = range(0)
+    first_stamp: int = 0
     reads: int = 0
     is_written: bool = False
 
@@ -99,8 +112,48 @@ def place_of_map(array: Any) -> bool:
     if not array.flags.writeable or getattr(array, "_mmap", None) is None:
         return False
     _watch_maps()
-    use = _maps.setdefault(array._mmap, _Map())
-    return use.is_written and (use.reads > 0 or array.mode == "c")
+    use = _watched(array)
+    if not use.is_written:
+        return use.reads > 0 and _is_changed(array._mmap, use)
+    return use.reads > 0 or array.mode == "c"
+
+
+def _stamp(mapped: Any, file: str) -> int:
+    try:
+        return zlib.crc32(mapped) if len(mapped) <= _SUMMED_BYTES else Path(file).stat().st_mtime_ns
+    except (OSError, ValueError):  # It is removed, or closed.
+        return 0
+
+
+def _watched(array: Any) -> _Map:
+    mapped = array._mmap
+    if mapped not in _maps:
+        if len(mapped) > _SUMMED_BYTES:
+            mapped.flush()  # Only the first write to a clean page sets the time.
+        file = str(array.filename)
+        start = np.frombuffer(mapped, np.uint8).ctypes.data
+        _maps[mapped] = _Map(file, range(start, start + len(mapped)), _stamp(mapped, file))
+    return _maps[mapped]
+
+
+def _is_changed(mapped: Any, use: _Map) -> bool:
+    return use.is_written or _stamp(mapped, use.file) not in (0, use.first_stamp)
+
+
+def is_changed_under(view: Any) -> bool:
+    """Whether a plain array or a tensor is over a map that has changed, or shares a file of its own."""
+    if isinstance(view, np.ndarray):
+        if isinstance(view.base, np.memmap) and view.base.flags.writeable and view.base._mmap is not None:  # type: ignore[attr-defined]
+            _watch_maps()
+            _watched(view.base)
+        address = view.ctypes.data if _maps else 0
+    elif type(view) is not torch.Tensor or not view.is_cpu or view.layout is not torch.strided:
+        return False
+    elif view.untyped_storage().filename is not None:
+        return True
+    else:
+        address = view.data_ptr()
+    return any(address in use.addresses and _is_changed(mapped, use) for mapped, use in list(_maps.items()))
 
 
 def is_output(array: Any) -> bool:

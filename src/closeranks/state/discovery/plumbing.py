@@ -15,12 +15,13 @@ from collections.abc import Callable
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 from importlib import import_module
-from logging.handlers import RotatingFileHandler
+from logging.handlers import MemoryHandler, RotatingFileHandler
 from multiprocessing import active_children, get_context
 from multiprocessing.pool import Pool, ThreadPool
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from closeranks.files import shelves
 from closeranks.state.discovery import loggers, prefetchers, queues, stores, threads
 
 _DIALECT = "delimiter", "doublequote", "escapechar", "lineterminator", "quotechar", "quoting"
@@ -62,8 +63,14 @@ def _dict_writer(*values: Any) -> Any:
     return writer
 
 
+def _memory_handler(level: int, *arguments: Any) -> MemoryHandler:
+    handler = MemoryHandler(*arguments)
+    handler.setLevel(level)
+    return handler
+
+
 def _of_connection(connection: Any) -> _Arguments:
-    path = stores.path_of(connection)
+    path = stores.databases().path_of(connection)
     has_rows = connection.row_factory is sys.modules["sqlite3"].Row
     if not path or not Path(path).exists() or not (has_rows or connection.row_factory is None):
         return None
@@ -72,15 +79,15 @@ def _of_connection(connection: Any) -> _Arguments:
 
 def _connection(path: str, isolation_level: Any, has_rows: bool) -> Any:
     sqlite3 = import_module("sqlite3")
-    connection = sqlite3.connect(path, 60, isolation_level=isolation_level, check_same_thread=False)
+    connection = stores.databases().connect(
+        path, 60, isolation_level=isolation_level, check_same_thread=False
+    )
     connection.row_factory = sqlite3.Row if has_rows else None
-    stores.trace(connection, path)
     return connection
 
 
 def _of_shelf(shelf: Any) -> _Arguments:
-    is_open = "_path" in vars(shelf) and type(shelf.dict).__name__ not in ("_ClosedDict", "NoneType")
-    return [shelf._path, shelf._protocol, shelf.writeback] if is_open else None
+    return [path, shelf._protocol, shelf.writeback] if (path := shelves.path_of(shelf)) else None
 
 
 def _of_executor(executor: Any) -> _Arguments:
@@ -116,6 +123,10 @@ _KINDS = {
         f"{kind.__module__}.{kind.__name__}": _Kind(loggers.of_handler, partial(loggers.handler_from, kind))
         for kind in (logging.FileHandler, RotatingFileHandler, logging.StreamHandler)
     },
+    "logging.handlers.MemoryHandler": _Kind(
+        lambda lines: [lines.level, lines.capacity, lines.flushLevel, lines.target, lines.flushOnClose],
+        _memory_handler,
+    ),
     "sqlite3.Connection": _Kind(_of_connection, _connection),
     "sqlite3.Cursor": _Kind(
         lambda cursor: _of_connection(cursor.connection) and [cursor.connection], lambda db: db.cursor()

@@ -121,7 +121,7 @@ def test_work_that_outlasts_the_wait_stops_only_a_replacement_that_lacks_it(work
     end = by_executor(save)
     assert work.allows_snapshot(3, is_needed=True, is_live=is_live)
     mark = journal.mark(0)
-    assert journal.rewind(0, mark, set()) == []
+    assert journal.rewind(0, mark, set(), print) == []
     save.disk.release()
     end()
     if has_ended:
@@ -129,4 +129,4 @@ def test_work_that_outlasts_the_wait_stops_only_a_replacement_that_lacks_it(work
     journal._journals.clear()
     named = pytest.raises(journal.LostFileError, match=r"test_background\.py:\d+ handed to a thread")
     with nullcontext() if has_ended else named:
-        assert journal.rewind(0, mark, set()) == []
+        assert journal.rewind(0, mark, set(), print) == []

@@ -1,7 +1,10 @@
 """State in caches, tables, databases, maps, threads and files comes back, or is refused by name."""
 
+import re
+
 import pytest
 
+from closeranks.files.journal import LostFileError
 from closeranks.state import UnrestorableError
 from tests.support import loops
 from tests.support.loops import Kind
@@ -178,12 +181,21 @@ def test_it_comes_back(tmp_path, name):
 
 DATABASE = "box = sqlite3.connect(HERE + '/db')\nbox.executescript('create table t (n); create table u (n)')"
 MAP = "box = np.memmap(HERE + '/map', float, 'w+', shape=(9, 2))"
+ROWS = "db = sqlite3.connect(HERE + '/db')\nSOME = 'values (1), (2), (3), (4), (5), (6)'\n"
+UNDER = MAP.replace("box", "whole") + "\n"
 FILL = "threading.Thread(target=lambda: [box.put(n) for n in range({})]).start()"
 REFUSED = {
     "zlib": ("box = zlib.compressobj()", "box.compress(b'a')"),
     "bz2": ("box = bz2.BZ2Compressor()", "box.compress(b'a')"),
     "zlib_of_the_loop": ("box = None", "box = box or zlib.decompressobj()"),
     "database": (DATABASE, "box.execute('INSERT INTO t VALUES (1)')\nbox.execute('SELECT count(*) FROM t')"),
+    "cursor": (ROWS + "box = db.execute(SOME)", "box.fetchone()"),
+    "cursor_as_an_iterator": (ROWS + "box = db.cursor().execute(SOME)", "next(box)"),
+    "array_over_a_map": (UNDER + "box = np.asarray(whole)", "box[0] += 1"),
+    "array_over_a_map_of_the_loop": (UNDER + "box = None", "box = box if i else np.asarray(whole)\nbox += 1"),
+    "tensor_over_a_map": (UNDER + "box = None", "box = box if i else torch.from_numpy(whole)\nbox += 1"),
+    "tensor_over_a_file": ("box = None", "box = box if i else torch.from_file(HERE + '/t', True, 2)"),
+    "map_that_a_tensor_changes": (MAP, "torch.from_numpy(box[0]).add_(1)"),
     "map": (MAP, "box[0, 0] += 1"),
     "row_of_map": (MAP, "box[i] = 1\ntorch.tensor(box[0])"),
     "map_of_the_loop": ("box = None", f"if box is None:\n    {MAP}\nbox[0, 0] += 1"),
@@ -228,9 +240,12 @@ def test_it_is_refused_by_name(tmp_path, name):
 CONNECT = "with contextlib.closing({}(sqlite3.connect({}))) as db:\n"
 COUNT = """    db.executescript('create table if not exists t (n); insert into t values (1)')
     db.execute('select count(*) from t')"""
+LMDB = "import lmdb\nbox = lmdb.open(HERE + '/db')"
+HDF5 = "import h5py\nbox = h5py.File(HERE + '/db', 'w').create_dataset('n', (9,), int)"
 READ_BACK = {
     "database": ("", CONNECT.format("", "HERE + '/db'") + COUNT),
     "shelf": ("box = shelve.open(HERE + '/db')", "box['n'] = box.get('n', 0) + 1"),
+    "lmdb": (LMDB, "with box.begin(write=True) as txn:\n    txn.put(b'n', txn.get(b'n', b'') + b'1')"),
     "shelf_of_a_step": (
         "",
         "with shelve.open(HERE + '/db', writeback=True) as db:\n    db.setdefault('n', [])",
@@ -243,6 +258,27 @@ def test_a_file_that_is_read_back_is_refused_by_its_path(tmp_path, name):
     snapshots = run(tmp_path, script(*READ_BACK[name])).snapshots
     assert not snapshots[0].unrestorable
     assert snapshots[1].unrestorable.startswith(f"{tmp_path}/db is a database that the loop writes and reads")
+
+
+LEFT_OPEN = {
+    "hdf5": (HDF5, "box[i] = 1"),
+    "hdf5_of_the_loop": ("import h5py\nbox = None", "box = box or h5py.File(HERE + '/db', 'w')"),
+    "lmdb": (LMDB + "\ntxn = box.begin(write=True)", "txn.put(b'%d' % i, b'')"),
+    "sqlite": (DATABASE, "box.execute('savepoint a')\nbox.execute('insert into t values (1)')"),
+}
+
+
+@pytest.mark.parametrize("name", LEFT_OPEN)
+def test_a_file_that_a_kill_would_spoil_is_refused_by_its_path(tmp_path, name):
+    snapshots = run(tmp_path, script(*LEFT_OPEN[name])).snapshots
+    assert not snapshots[0].unrestorable
+    assert re.search(rf"{tmp_path}/db .* stays open .*from step to step", snapshots[1].unrestorable)
+
+
+def test_a_replacement_reads_no_cursor_that_has_lost_its_rows(tmp_path):
+    text = script(ROWS + "box = db.cursor()", "i == 2 and box.execute(SOME)\ni > 2 and box.fetchone()")
+    with pytest.raises(LostFileError, match="reads an SQLite cursor"):
+        run(tmp_path, text, start=run(tmp_path, text).snapshots[3])
 
 
 def test_a_fault_stops_the_job_if_a_file_was_first_read_back_since_the_snapshot(tmp_path):
@@ -333,6 +369,11 @@ LEFT_ALONE = {
         "box.execute('insert into t values (1)')\nbox.execute('update t set n = 2 where n = 1')\n"
         "box.execute('select * from u')\nbox.commit()",
     ),
+    "cursor_of_each_step": (ROWS + "box = db.cursor()", "box.execute(SOME)\nbox.fetchone()"),
+    "cursor_for_the_end": (ROWS + "box = db.execute(SOME)", "pass", "box.fetchall()"),
+    "written_lmdb": (LMDB, "with box.begin(write=True) as txn:\n    txn.put(b'%d' % i, b'')"),
+    "read_hdf5": (HDF5, "box[i]"),
+    "read_array_over_a_map": (UNDER + "box = np.asarray(whole)", "last = torch.from_numpy(box[i])"),
     "written_map": (MAP, "box[i] = 1\nbox[i][:1] = 2\nbox.flush()"),
     "map_that_functions_write": (
         MAP,
