@@ -8,10 +8,9 @@ import threading
 import weakref
 from collections.abc import Iterable
 from contextlib import suppress
-from importlib import import_module
 from typing import Any
 
-from closeranks.files import handlers, hdf5, journal, logs, shelves, trackers
+from closeranks.files import handlers, hdf5, journal, logs, shelves, trackers, usage
 from closeranks.files.diversion import Diversion, current, is_over, undiverted
 
 
@@ -213,7 +212,7 @@ def rewind_files(rank: int, mark: journal.Mark) -> None:
 
 
 def _undo_stored(act: str, path: str, changes: list[str]) -> None:
-    store = import_module("closeranks.files.databases") if act == journal.Act.ROWS else shelves
+    store = usage.databases() if act == journal.Act.ROWS else shelves
     store.undo(path, changes)
 
 

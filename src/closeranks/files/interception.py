@@ -12,12 +12,11 @@ import stat
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial, wraps
-from importlib import import_module
 from types import ModuleType
 from typing import Any
 
 from closeranks._util.imports import Replacement, after_import, replace_everywhere
-from closeranks.files import handlers, handles, hdf5, journal, lmdb_stores, shelves, trackers
+from closeranks.files import handlers, handles, hdf5, journal, lmdb_stores, shelves, trackers, usage
 from closeranks.files.diversion import (
     Diversion,
     Purpose,
@@ -416,7 +415,7 @@ def _replacements() -> Iterator[Replacement]:
 @cache
 def watch_stores() -> None:
     """For the life of the process. A job that another launcher has started needs only this part."""
-    after_import("sqlite3", lambda _: import_module("closeranks.files.databases").install())
+    after_import("sqlite3", lambda _: usage.databases().install())
     after_import("dbm", shelves.guard_dbm)
     after_import("shelve", shelves.guard)
     after_import("h5py", partial(hdf5.guard, _redirected))

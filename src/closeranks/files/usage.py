@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from importlib import import_module
 from traceback import walk_stack
 from typing import Any
 
@@ -37,6 +38,12 @@ class Watch:
 
 
 watch = Watch()
+
+
+def databases() -> Any:
+    """That module. If sqlite3 comes in first, its hook does not meet one that is half imported."""
+    import_module("sqlite3")
+    return import_module("closeranks.files.databases")
 
 
 def is_scripts() -> bool:

@@ -149,11 +149,13 @@ def is_changed_under(view: Any) -> bool:
         address = view.ctypes.data if _maps else 0
     elif type(view) is not torch.Tensor or not view.is_cpu or view.layout is not torch.strided:
         return False
-    elif view.untyped_storage().filename is not None:
+    elif view.is_shared() and view.untyped_storage().filename is not None:
         return True
     else:
         address = view.data_ptr()
-    return any(address in use.addresses and _is_changed(mapped, use) for mapped, use in list(_maps.items()))
+    return bool(_maps) and any(
+        address in use.addresses and _is_changed(mapped, use) for mapped, use in list(_maps.items())
+    )
 
 
 def is_output(array: Any) -> bool:

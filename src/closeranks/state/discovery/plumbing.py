@@ -21,7 +21,7 @@ from multiprocessing.pool import Pool, ThreadPool
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from closeranks.files import shelves
+from closeranks.files import shelves, usage
 from closeranks.state.discovery import loggers, prefetchers, queues, stores, threads
 
 _DIALECT = "delimiter", "doublequote", "escapechar", "lineterminator", "quotechar", "quoting"
@@ -70,7 +70,7 @@ def _memory_handler(level: int, *arguments: Any) -> MemoryHandler:
 
 
 def _of_connection(connection: Any) -> _Arguments:
-    path = stores.databases().path_of(connection)
+    path = usage.databases().path_of(connection)
     has_rows = connection.row_factory is sys.modules["sqlite3"].Row
     if not path or not Path(path).exists() or not (has_rows or connection.row_factory is None):
         return None
@@ -79,9 +79,7 @@ def _of_connection(connection: Any) -> _Arguments:
 
 def _connection(path: str, isolation_level: Any, has_rows: bool) -> Any:
     sqlite3 = import_module("sqlite3")
-    connection = stores.databases().connect(
-        path, 60, isolation_level=isolation_level, check_same_thread=False
-    )
+    connection = usage.databases().connect(path, 60, isolation_level=isolation_level, check_same_thread=False)
     connection.row_factory = sqlite3.Row if has_rows else None
     return connection
 

@@ -14,6 +14,7 @@ from queue import SimpleQueue
 from types import FrameType
 from typing import Any, NamedTuple
 
+from closeranks._compat import cpython
 from closeranks.state.discovery import syntax
 from closeranks.state.discovery.background import background
 from closeranks.state.discovery.scope import is_scripts_code, is_transient, transient_attributes
@@ -119,7 +120,7 @@ def is_draining(frame: FrameType) -> bool:
 
 def _resolved(names: list[str], frame: FrameType) -> Chain:
     """Empty if there is no such thing. No code of the script's runs."""
-    value = frame.f_locals.get(names[0], frame.f_globals.get(names[0], _resolved))
+    value = cpython.read_locals(frame).get(names[0], frame.f_globals.get(names[0], _resolved))
     chain = [(names[0], value)]
     for name in names[1:]:
         chain.append((name, value := getattr_static(value, name, _resolved)))

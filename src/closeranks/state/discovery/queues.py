@@ -85,13 +85,16 @@ def _watch_processes() -> None:
 
     @wraps(real_start)
     def start(self: Any) -> None:
-        held = [*self._args, *self._kwargs.values(), *vars(self).values()]
+        held = arguments = [*self._args, *self._kwargs.values(), *vars(self).values()]
         if not _early:
             ends = [_other_ends.get(each, lambda: None)() for each in held if isinstance(each, Connection)]
             use = _Use(has_requests=None in ends)
             held = [*(each for each in held if not isinstance(each, Connection)), *ends]
             _handed.update({each: use for each in held if isinstance(each, OF_PROCESSES)})
+        may_serve = any(type(each).__module__.startswith("multiprocessing.") for each in arguments)
         real_start(self)
+        if not (may_serve or self.daemon):
+            background.note(self, lambda _: self._closed or not self.is_alive(), sys._getframe(1))
 
     @wraps(real_pipe)
     def pipe(*arguments: Any, **options: Any) -> Any:

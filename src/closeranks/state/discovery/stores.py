@@ -10,7 +10,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing
 from glob import escape
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -74,12 +73,8 @@ def set_up_begins() -> None:
     usage.watch.tables_of = usage.Watch().tables_of
 
 
-def databases() -> Any:
-    return import_module(_DATABASES)
-
-
 def place_of_database(connection: Any) -> bool:
-    path = vars(connection).get("path") if isinstance(connection, databases().Connection) else None
+    path = vars(connection).get("path") if isinstance(connection, usage.databases().Connection) else None
     tables = usage.watch.tables_of(id(connection), path) if path else None
     return tables is not None and tables.is_read_back
 
@@ -103,7 +98,7 @@ def is_in_memory(value: Any) -> bool:
     sqlite3 = sys.modules.get("sqlite3")
     if sqlite3 is None or not isinstance(value, sqlite3.Connection | sqlite3.Cursor):
         return False
-    return bool(databases().path_of(getattr(value, "connection", value)) == "")
+    return bool(usage.databases().path_of(getattr(value, "connection", value)) == "")
 
 
 def contents_of_database(connection: Any) -> bytes | None:

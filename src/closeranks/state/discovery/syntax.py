@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator
 from functools import cache
 from traceback import walk_stack
-from types import FrameType
+from types import CodeType, FrameType
 
 from closeranks.files.diversion import undiverted
 
@@ -35,8 +35,9 @@ def outwards(node: ast.AST, file: str) -> Iterator[ast.AST]:
 
 
 @cache
-def _around(file: str, line: int | None, column: int | None) -> list[ast.AST]:
-    """`line` and `column` are where an instruction's text ends."""
+def _around(file: str, code: CodeType, offset: int) -> list[ast.AST]:
+    """An instruction is known by where its text ends."""
+    _, line, _, column = list(code.co_positions())[max(offset, 0) // 2]
     if line is None or column is None:
         return []
     nodes = [
@@ -53,9 +54,7 @@ def _around(file: str, line: int | None, column: int | None) -> list[ast.AST]:
 
 def around(frame: FrameType) -> list[ast.AST]:
     """`outwards` from what the frame is doing."""
-    positions = list(frame.f_code.co_positions())
-    _, line, _, column = positions[max(frame.f_lasti, 0) // 2]
-    return _around(frame.f_code.co_filename, line, column)
+    return _around(frame.f_code.co_filename, frame.f_code, frame.f_lasti)
 
 
 def stacks() -> dict[threading.Thread, list[FrameType]]:

@@ -1,5 +1,7 @@
 """No snapshot passes work that a replacement would not do again, and no endless thread holds one up."""
 
+import multiprocessing
+import os
 import queue
 import threading
 import time
@@ -89,6 +91,15 @@ def test_a_snapshot_is_put_off_once_and_then_waits(work, hand_over):
     assert save.is_done
     assert not work.puts_off_snapshot()
     end()
+
+
+def test_a_snapshot_waits_for_a_process_that_a_step_has_started(work, tmp_path):
+    os.mkfifo(disk := tmp_path / "disk")
+    process = multiprocessing.get_context("fork").Process(target=disk.write_text, args=["weights"])
+    process.start()
+    work.open(lambda _: nullcontext(disk.read_text()), 600)
+    assert work.allows_snapshot(3, is_needed=True, is_live=False)
+    assert process.exitcode == 0
 
 
 def test_services_hold_up_no_snapshot(work):
