@@ -33,6 +33,7 @@ from closeranks.snapshot.restore import restore
 from closeranks.snapshot.schema import ELSEWHERE, Index, read_index, write_index
 from closeranks.snapshot.store import GENERATIONS, Generation, SnapshotStore
 from closeranks.snapshot.surroundings import Surroundings
+from closeranks.state.discovery.background import background
 from closeranks.state.protected import ProtectedState, SmallState
 from closeranks.state.replicas import GRADIENTS, Ranks, Replica, Replicas
 from closeranks.state.trained import Scan, TrainedState
@@ -248,7 +249,7 @@ class Snapshots:
         flags = SnapshotFlags.NONE if self._mirror is None else self._mirror.flags()
         self._finish(wait=False)
         self._needs_room = self._needs_room and self._store.buffer(self._store.next_slot()).is_growing
-        if self._needs_room or self._policy.is_too_soon(time.monotonic()):
+        if background.puts_off_snapshot() or self._needs_room or self._policy.is_too_soon(time.monotonic()):
             flags |= SnapshotFlags.TOO_SOON
         if self.is_live and not self._is_replicated:
             flags |= SnapshotFlags.UNREPLICATED
@@ -311,16 +312,19 @@ class Snapshots:
         return indices
 
     def _take(self, step: int, *, wait: bool) -> None:
+        is_allowed = background.allows_snapshot(self.confirmed, is_needed=wait, is_live=self.is_live)
         began = time.monotonic()
         with paused_collector():
             # First, so that a device scans while the host lists the state.
             scan = self._scan(step) if not self.is_live or step - self._scanned_at >= COMPARE_EVERY else None
-            pending = self._capture(step, scan, began, wait=wait)
+            pending = self._capture(step, scan, began, wait=wait, is_allowed=is_allowed)
         self._pending = pending
         self._uncompared = pending.checksums
         self._finish(wait=False)
 
-    def _capture(self, step: int, scan: Scan | None, began: float, *, wait: bool) -> _Pending:
+    def _capture(
+        self, step: int, scan: Scan | None, began: float, *, wait: bool, is_allowed: bool
+    ) -> _Pending:
         state = self._state
         small, outline, bulk = state.capture(with_gradients=self._keeps_gradients)
         replicas = self._find_replicas(with_gradients=not self.is_live)  # A step overwrites the live ones.
@@ -340,12 +344,12 @@ class Snapshots:
         if self.is_live and end > _OWN_BYTES:
             if self._keeps_gradients:
                 self._keeps_gradients = False
-                return self._capture(step, scan, began, wait=wait)
+                return self._capture(step, scan, began, wait=wait, is_allowed=is_allowed)
             self._is_replicated = False
 
         reserving = time.monotonic()
         buffer = self._store.buffer(self._store.next_slot())
-        is_wanted = self._is_replicated or not self.is_live
+        is_wanted = is_allowed and (self._is_replicated or not self.is_live)
         self._needs_room = is_wanted and not buffer.reserve(end, state.device, wait=wait)
         reserving = time.monotonic() - reserving
         if self._needs_room or not is_wanted:
