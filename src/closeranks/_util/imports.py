@@ -1,21 +1,47 @@
 """Whose a module is, and changing one as soon as somebody imports it, without importing it."""
 
+import csv
 import ctypes
 import gc
 import sys
 import sysconfig
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-_LIBRARIES = tuple(sysconfig.get_path(name) + "/" for name in ("stdlib", "purelib", "platlib"))
+_SITES = tuple(sysconfig.get_path(name) + "/" for name in ("purelib", "platlib"))
+_NOT_FILES_OF_THE_USER = sysconfig.get_path("stdlib") + "/", "<"
+
+
+def _is_in_site(path: str) -> bool:
+    return path.startswith(_SITES) or "/site-packages/" in path or "/dist-packages/" in path
+
+
+def packages_in(folder: str) -> Iterator[str]:
+    """How the paths begin of what `pip install --target` has put there, maybe beside the user's own files."""
+    for record in Path(folder).glob("*.dist-info/RECORD"):
+        for file, *_digest in filter(
+            None, csv.reader(record.read_text(errors="surrogateescape").splitlines())
+        ):
+            top, slash, _ = file.partition("/")
+            if top.isidentifier() or top.endswith((".py", ".so")):
+                yield f"{Path(folder, top).absolute()}{slash}"
+
+
+_TARGETS = tuple({start for each in sys.path if not _is_in_site(f"{each}/") for start in packages_in(each)})
+
+
+def is_installed(path: str) -> bool:
+    """A package that is installed as editable is not: it is the user's checkout."""
+    return _is_in_site(path) or path.startswith(_TARGETS)
 
 
 def is_library(path: str) -> bool:
     """Whether the file is installed or generated, and so not the user's."""
-    return path.startswith((*_LIBRARIES, "<")) or "/site-packages/" in path or "/dist-packages/" in path
+    return path.startswith(_NOT_FILES_OF_THE_USER) or is_installed(path)
 
 
 class _Finder:

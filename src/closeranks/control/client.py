@@ -128,13 +128,19 @@ class Client:
         if isinstance(error, self.effects) and os.getpid() == self.pid:
             time.sleep(_CAUSE_SECONDS)
 
-    def report(self, error: BaseException) -> None:
-        """Tell the agent of the exception that ends the script."""
+    def report(self, error: BaseException, *, is_second_run: bool) -> None:
+        """Tell the agent of the exception that ends the script.
+
+        One in a second run proves nothing of a fresh process: a library may refuse a name that the first run
+        has registered.
+        """
         frames = traceback.extract_tb(error.__traceback__)
         place = f"{frames[-1].filename}:{frames[-1].lineno}" if frames else ""
         summary = traceback.format_exception_only(error)[0].strip().splitlines()[0][:300]
         text = "".join(traceback.format_exception(error))[-_TRACEBACK_KEPT:]
         texts = (summary, f"{type(error).__name__} at {place}", text)
+        if is_second_run:
+            texts = (f"{summary}, as its script ran for a second time in one process", "", text)
         self.send(Raised(*(text.encode(errors="replace").decode() for text in texts)))
 
     def _listen(self) -> None:

@@ -49,6 +49,7 @@ class Raised(Message, frozen=True):
 
     summary: str
     place: str
+    """Empty if the same again would prove nothing."""
     traceback: str
 
 

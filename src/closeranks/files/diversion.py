@@ -79,7 +79,7 @@ class Diversion:
         if self.purpose is Purpose.SET_UP and (not self._is_provisional() or "/.cache/" in path + "/"):
             return True
         # Other programs and native code may be pointed at a temporary folder.
-        return os.path.dirname(path) == tempfile.gettempdir() and _is_called_by("tempfile")
+        return _is_called_by("tempfile") and os.path.dirname(path) == tempfile.gettempdir()
 
     def reset(self) -> None:
         """Forget what has been diverted so far."""

@@ -118,7 +118,7 @@ def main(arguments: list[str]) -> None:
         sys.excepthook(type(error), error, error.__traceback__)
         if os.getpid() == client.pid:
             _dump_torch_recorder(client)
-            client.report(error)
+            client.report(error, is_second_run=runner.current_runner().has_run_before)
         sys.exit(130 if isinstance(error, KeyboardInterrupt) else 1)
 
 

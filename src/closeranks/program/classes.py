@@ -11,6 +11,8 @@ from types import CodeType, FunctionType
 from typing import Any
 
 _MADE_BY_TYPE = frozenset({"__dict__", "__weakref__", "__module__", "__doc__"})
+_OF_THE_TYPE = frozenset({"__slots__", "__class__", "__name__", "__qualname__", "__bases__", "__mro__"})
+"""A class body may define these for its instances, but `setattr` would not."""
 
 
 class Classes:
@@ -46,7 +48,7 @@ class Classes:
 
 def _is_plain(cls: Any) -> bool:
     """Whether nothing but its own functions can have kept hold of it while it was made."""
-    if type(cls) is not type or "__slots__" in vars(cls):
+    if type(cls) is not type or not _OF_THE_TYPE.isdisjoint(vars(cls)):
         return False
     return not any("__init_subclass__" in vars(base) for base in cls.__mro__[1:-1])
 

@@ -56,11 +56,32 @@ def differences(ours: ReadingLog, theirs: ReadingLog) -> list[str]:
     ]
 
 
+def _is_subtracted(steps: list[dis.Instruction], at: int) -> bool:
+    """Of the value that this instruction leaves on the stack."""
+    return any(step.argrepr == "-" for step in steps[at + 1 : at + 3])
+
+
+def _uses_are_subtractions(code: CodeType, name: str) -> bool:
+    steps = list(dis.get_instructions(code))
+    return all(
+        _is_subtracted(steps, at)
+        for at, step in enumerate(steps)
+        if "LOAD_" in step.opname and name in step.argrepr.split(", ")
+    ) and all(_uses_are_subtractions(each, name) for each in code.co_consts if isinstance(each, CodeType))
+
+
 @cache
-def _is_stopwatch(code: CodeType, offset: int) -> bool:
-    """Whether the call at `offset` is as in `start = time.time()` or `time.time() - start`."""
-    following = [step for step in dis.get_instructions(code) if step.offset > offset][:2]
-    is_timing = following[0].opname.startswith("STORE_") or any(step.argrepr == "-" for step in following)
+def _is_stopwatch(code: CodeType, offset: int, *, is_main: bool) -> bool:
+    """Whether the call at `offset` is as in `time.time() - start`, or gives a `start` that has no other use.
+
+    Any code may use a global of a module that can be imported.
+    """
+    steps = list(dis.get_instructions(code))
+    at = max(at for at, step in enumerate(steps) if step.offset <= offset)
+    store = steps[at + 1]
+    is_global = store.opname in ("STORE_NAME", "STORE_GLOBAL") and is_main and code.co_name == "<module>"
+    is_stored = is_global or store.opname in ("STORE_FAST", "STORE_DEREF")
+    is_timing = _uses_are_subtractions(code, store.argval) if is_stored else _is_subtracted(steps, at)
     return is_timing and "today" not in code.co_names  # `date.today` calls `time.time`.
 
 
@@ -191,7 +212,8 @@ class Readings:
     def _clock(self, shift: float, real: _Call) -> Any:
         if (frame := self._caller()) is None:
             return real()
-        source = _STOPWATCH if _is_stopwatch(frame.f_code, frame.f_lasti) else "the clock"
+        is_main = frame.f_globals.get("__name__") == "__main__"
+        source = _STOPWATCH if _is_stopwatch(frame.f_code, frame.f_lasti, is_main=is_main) else "the clock"
         return self._at(frame, source, real, shift)
 
     def _time_of_day(self) -> float | None:

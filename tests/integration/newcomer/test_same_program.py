@@ -1,15 +1,41 @@
 """A newcomer runs the code that the job started with, comes to the same values, and spoils no file."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
 
+from tests.support import harness
 from tests.support.harness import Run, fault, kill, launch, wait_until
 
 SCRIPTS = Path(__file__).parent / "scripts"
+LOOP = """import saboteur, torch, closeranks as cr
+job = cr.init()
+print(f"stamp {job.rank} {STAMP}\\n", end="")
+model = cr.replicate(torch.nn.Linear(1, 1), groups=job.groups)
+for step in job.steps(4):
+    with step:
+        saboteur.enter(step)
+        saboteur.reach("kill")
+"""
+
+
+def with_ready_spares(folder, text, *, spares, **options):
+    (script := folder / "train.py").write_text(text)
+    faults = [fault("wait", 0, "start", 1, file="go"), kill(1, "kill", 2)]
+    with Run(folder, script, ranks=2, spares=spares, faults=faults, **options) as run:
+        run.wait_for("spare_ready", spares)
+        (folder / "go").touch()
+        return run.check_finished()
+
+
+def stamps_of_rank_1(run):
+    lines = [line for line in run.output.splitlines() if line.startswith("stamp 1")]
+    assert len(lines) == 2, run.output
+    return set(lines)
 
 
 @pytest.mark.parametrize("spares", [0, 1])
@@ -39,6 +65,30 @@ def test_a_careless_set_up_comes_out_the_same_after_everything_was_edited(spares
         assert torch.load(out / "best.pt") == "trained"
         assert (out / "late.txt").read_text() == "one"
     assert len(list((tmp_path / "runs").iterdir())) == 2
+
+
+def test_a_package_that_pip_put_on_the_path_is_a_library(tmp_path):
+    """Each of its modules refuses a second import, as native ones do. The user's own lie beside them."""
+    once = "import sys\nassert __name__ not in vars(sys)\nvars(sys)[__name__] = 1\n"
+    for name in ("vendor/__init__.py", "single.py"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(once)
+    (tmp_path / "vendor-1.0.dist-info").mkdir()
+    (tmp_path / "vendor-1.0.dist-info/RECORD").write_text("vendor/__init__.py,,\r\n\r\nsingle.py,,\r\n")
+    (tmp_path / "vendor_tools.py").write_text("import time\nSTAMP = time.time()")
+    script = "import vendor, single, vendor_tools\n" + LOOP.replace("STAMP", "vendor_tools.STAMP")
+    path = os.pathsep.join(map(str, filter(None, [tmp_path, harness.SCRIPTS, os.environ.get("PYTHONPATH")])))
+    run = with_ready_spares(tmp_path, script, spares=1, fork=False, env={"PYTHONPATH": path})
+    assert run.lost_ranks() == [1], run.output
+    assert len(stamps_of_rank_1(run)) == 1
+
+
+def test_a_script_that_cannot_run_twice_in_a_process_gets_a_fresh_one(tmp_path):
+    script = "import prometheus_client, time\nprometheus_client.Counter('steps', '')\nSTAMP = time.time()\n"
+    run = with_ready_spares(tmp_path, script + LOOP, spares=2)
+    assert run.lost_ranks() == [1, 1, 1], run.output
+    assert run.output.count("as its script ran for a second time") == 2
+    assert len(stamps_of_rank_1(run)) == 1
 
 
 def test_a_spare_does_nothing_beside_a_script_that_never_calls_init(tmp_path):

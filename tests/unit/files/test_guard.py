@@ -283,3 +283,11 @@ def test_a_librarys_database_takes_a_repeated_set_ups_rows():
     start_run()
     with set_up_again():
         assert start_run() == (2,)
+
+
+@pytest.mark.parametrize("purpose", Purpose)
+def test_the_first_look_for_the_temporary_folder_may_come_in_a_diversion(purpose, monkeypatch):
+    expected = tempfile.gettempdir()
+    monkeypatch.setattr(tempfile, "tempdir", None)
+    with diverting(Diversion(purpose, is_provisional=lambda: True)):
+        assert tempfile.gettempdir() == expected

@@ -8,6 +8,7 @@ import torch
 from closeranks._compat import kernels
 from closeranks.program.classes import Classes
 from closeranks.program.pins import Pins, scan
+from closeranks.program.readings import Readings, differences
 from closeranks.training import constants
 
 
@@ -57,6 +58,51 @@ def test_a_class_keeps_its_identity_and_takes_the_second_runs_contents():
     assert second is first
     assert second().value() == (1, 1)
     assert not hasattr(second, "left_over")
+
+
+@pytest.mark.parametrize("name", ["__class__", "__name__", "__bases__", "__mro__"])
+def test_a_proxy_class_is_made_anew(name):
+    def script(answer):
+        class Proxy:
+            locals()[name] = property(lambda self: answer)
+
+        return Proxy
+
+    classes = Classes(lambda file: file == __file__)
+    classes.install()
+    try:
+        script(int)
+        classes.begin_run()
+        second = script(str)
+    finally:
+        classes.uninstall()
+    assert getattr(second(), name) is str
+
+
+@pytest.mark.parametrize(
+    "module, text, matters",
+    [
+        ("__main__", "start = time.time()\nprint(time.time() - start)", False),
+        ("__main__", "start = time.time()\ndef took(end): return end - start", False),
+        ("helper", "def main():\n    start = time.time()\n    return time.time() - start\nmain()", False),
+        ("__main__", "now = time.time()\nseed = int(now)", True),
+        ("__main__", "now = time.time()\ndef folder(): return f'runs/{now}'", True),
+        ("__main__", "def main():\n    now = time.time()\n    return lambda: now\nmain()", True),
+        ("helper", "STARTED = time.time()", True),
+    ],
+)
+def test_a_reading_of_the_clock_matters_unless_it_only_times_something(module, text, matters, tmp_path):
+    (script := tmp_path / "script.py").write_text(f"import time\n{text}")
+
+    def prelude():
+        readings = Readings(None, str)
+        try:
+            exec(compile(script.read_text(), script, "exec"), {"__name__": module})
+        finally:
+            log = readings.close()
+        return log
+
+    assert bool(differences(prelude(), prelude())) == matters
 
 
 @pytest.mark.parametrize("has_gaps", [False, True])

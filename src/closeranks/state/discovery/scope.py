@@ -8,7 +8,7 @@ from functools import partial
 from types import FrameType, FunctionType, MethodType
 from typing import Any, TypeVar
 
-from closeranks._util.imports import is_library
+from closeranks._util.imports import is_installed, is_library
 
 _T = TypeVar("_T")
 
@@ -164,16 +164,15 @@ class Scope:
         prefixes = [".".join(parts[:length]) for length in range(len(parts), 0, -1)]
         if f"{name}.".startswith(self._prefixes):
             return Reach.OWN
-        is_installed = "/site-packages/" in file or "/dist-packages/" in file
         if parts[0] in sys.stdlib_module_names and (not file or file.startswith(_STANDARD_LIBRARY)):
             return Reach.SERVICE if is_standard_service(name) else Reach.FRAMEWORK
         # A file of the user's may be called datasets.py or evaluate.py.
-        if is_installed or not file or parts[0] in ("closeranks", "torch"):
+        if is_installed(file) or not file or parts[0] in ("closeranks", "torch"):
             for prefix in prefixes:
                 if prefix in _FRAMEWORKS:
                     return Reach.FRAMEWORK
                 if prefix in _SERVICES:
                     return Reach.SERVICE
-        if not is_installed and file.startswith(_STANDARD_LIBRARY):
+        if not is_installed(file) and file.startswith(_STANDARD_LIBRARY):
             return Reach.FRAMEWORK
-        return Reach.INSTALLED if is_installed or not file.endswith(".py") else Reach.OWN
+        return Reach.INSTALLED if is_installed(file) or not file.endswith(".py") else Reach.OWN
