@@ -183,6 +183,17 @@ KINDS = {
         after="if i >= 4:\n    ema.update_parameters(net[0])",
         result="ema.module.weight, ema.n_averaged",
     ),
+    "average_after_a_warm_up": Kind(
+        "late_ema = None",
+        after="""
+        if i == 2:
+            blend = torch.optim.swa_utils.get_ema_multi_avg_fn(0.8)
+            late_ema = torch.optim.swa_utils.AveragedModel(net[0], multi_avg_fn=blend)
+        if late_ema is not None:
+            late_ema.update_parameters(net[0])
+        """,
+        result="late_ema.module.weight",
+    ),
     "average_by_id": Kind(
         "shadow = {}",
         after="""

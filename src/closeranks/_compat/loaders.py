@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import takewhile
 from types import SimpleNamespace
 from typing import Any
@@ -11,6 +12,9 @@ from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, MapDataP
 from torch.utils.data._utils.pin_memory import pin_memory
 
 __all__ = ["pin_memory"]
+
+LAST_SEED = "_closeranks_last_seed"
+"""The attribute of a loader with persistent workers that holds the base seed of its last pass."""
 
 
 def is_instance(value: Any, module: str, name: str) -> bool:
@@ -45,17 +49,32 @@ def index_attribute(loader: Any) -> str:
     return "sampler" if loader.batch_sampler is None else "batch_sampler"
 
 
-def iterate_with(loader: Any, **settings: Any) -> Iterator[Any]:
-    """A pass with other settings. An iterator reads them as it is made, so the loader is left as it was."""
+@contextmanager
+def with_settings(loader: Any, **settings: Any) -> Iterator[None]:
+    """An iterator reads them as it is made."""
     attributes = vars(loader)
     settings = {name: value for name, value in settings.items() if name in attributes}
     before = {name: attributes[name] for name in settings}
     attributes.update(settings)
     try:
-        iterator: Iterator[Any] = iter(loader)
-        return iterator
+        yield
     finally:
         attributes.update(before)
+
+
+def iterate_with(loader: Any, **settings: Any) -> Iterator[Any]:
+    """A pass with other settings. The loader is left as it was."""
+    with with_settings(loader, **settings):
+        iterator: Iterator[Any] = iter(loader)
+        return iterator
+
+
+def seed_of(iterator: Any) -> int | None:
+    return getattr(iterator, "_base_seed", None)
+
+
+def kept_iterator(loader: Any) -> Any:
+    return loader._iterator
 
 
 def draw_base_seed(loader: Any) -> None:
@@ -74,10 +93,11 @@ def has_begun_early(loader: Any) -> bool:
 
 
 def stop_persistent_workers(data: Any) -> None:
-    """Make the next pass start workers of its own."""
-    if isinstance(data, DataLoader) and data.persistent_workers and data._iterator is not None:
+    """Make the next pass start workers of its own, as a first one does."""
+    if isinstance(data, DataLoader) and data.persistent_workers:
         loader: Any = getattr(data, "base_dataloader", data)
-        if not has_begun_early(loader):
+        vars(loader).pop(LAST_SEED, None)
+        if loader._iterator is not None and not has_begun_early(loader):
             stop_workers(loader._iterator)
             loader._iterator = None
 

@@ -112,7 +112,7 @@ class Replacement:
         return self._call(self.__wrapped__, *args, **kwargs)
 
     def __eq__(self, other: object) -> bool:
-        return other is self or other is self.__wrapped__
+        return other is self or bool(self.__wrapped__ == other)
 
     def __hash__(self) -> int:
         return hash(self.__wrapped__)

@@ -63,7 +63,7 @@ class Diversion:
         on_divert: Callable[[], None] = lambda: None,
         is_provisional: Callable[[], bool] = lambda: False,
     ) -> None:
-        """A set-up `is_provisional` once it is sure to be run again, and then makes only caches for real."""
+        """A set-up `is_provisional` if its values are not the job's, and then makes only caches for real."""
         self._is_provisional = is_provisional
         self.purpose = purpose
         self.is_active = is_active

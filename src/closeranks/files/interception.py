@@ -8,8 +8,8 @@ import builtins
 import io
 import os
 import shutil
-import tempfile
 import stat
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial, wraps
@@ -428,7 +428,7 @@ def install() -> None:
     """For the life of the process."""
     replace_everywhere(_replacements())
     assert isinstance(builtins.open, Replacement)
-    # It tries each folder by writing to it, under a lock that an overlay's own use of tempfile would wait for.
+    # It tries each folder by writing to it, under a lock that an overlay would wait for.
     vars(tempfile)["_get_default_tempdir"] = undiverted()(vars(tempfile)["_get_default_tempdir"])
     trackers.install()
     watch_stores()

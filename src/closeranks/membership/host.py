@@ -549,11 +549,11 @@ class Host:
             self.roster.remove(worker)
             return self._fail_trial(worker, "exited without having run a step")
         worker.exited = True
-        if self._recovering and worker.running < self.term:
+        if self._recovering and worker.running < 0:
             return [self._send(Fatal(f"Rank {worker.rank} exited during a recovery."))]
+        has_left_by_itself = worker.running >= 0 and not worker.is_outside_loop  # As by `sys.exit` in a step.
+        closing = self._close(worker, Closed(self._loop, is_final=False)) if has_left_by_itself else []
         done = not self.roster.vacancies() and all(seated.exited for seated in self.roster.seats.values())
-        has_left_by_itself = worker.running >= 0 and not worker.is_outside_loop
-        closing = self._close(worker, Closed(self._loop)) if has_left_by_itself else []
         return [*closing, *([self._send(Done())] if done else [])]
 
     def on_loss(self, number: int, fault: Fault) -> list[Action]:

@@ -28,6 +28,7 @@ from closeranks.groups import GroupOptions, Groups, job_groups, set_current_grou
 from closeranks.program.folder import generation
 from closeranks.recorder import Recorder
 from closeranks.state.data.feed import Feed, OnResize, OnUneven
+from closeranks.state.data.persistent import restart_workers_for_each_pass
 from closeranks.state.data.prepared import make_feed
 from closeranks.state.discovery import Finder
 from closeranks.state.entries import unwrapped
@@ -137,6 +138,7 @@ class Job:
         state = {} if state is None else state
         unwrapped(state)
         accelerate.check_supported(self.world_size)
+        restart_workers_for_each_pass()
         feed = None
         if data is not None:
             resize.agree_on_batch(self._seat, data, global_batch)

@@ -95,10 +95,8 @@ class RecoverableLoop(Loop):
         set_up = self._seat.set_up
         if not is_passed:
             set_up.forget_later_stretches()
-        is_diverted = set_up.is_replayed and not self.sequence.is_behind
         set_up.begin()
-        if not is_diverted:
-            super().begin_stretch(is_passed=is_passed)
+        super().begin_stretch(is_passed=is_passed)
 
     def refuse(self, reason: str) -> None:
         self._seat.end_job(reason)
@@ -239,6 +237,10 @@ class RecoverableLoop(Loop):
         step = super().begin(attempt)
         self._configure_collectives()
         return step
+
+    def enter(self, transaction: Transaction) -> None:
+        super().enter(transaction)
+        self._recovery.announce(transaction.attempt)
 
     def skip(self) -> Skip:
         if self._snapshots.is_live:

@@ -3,7 +3,7 @@
 import time
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import torch
 import torch.distributed as dist
@@ -38,7 +38,7 @@ from closeranks.training.flips import Flips
 from closeranks.training.loop import Loop
 from closeranks.training.reload import adopt_settings, misfit
 from closeranks.training.seat import Seat
-from closeranks.training.vote import Ballot, DisagreementError, VoteFlags, VoteKind, vote
+from closeranks.training.vote import Ballot, DisagreementError, VoteFlags, VoteKind, announce, vote
 
 
 class _Stopwatch:
@@ -106,7 +106,7 @@ class Recovery:
     def vote(self, kind: VoteKind, flags: int = 0, attempt: int = 0) -> int:
         """Returns everyone's flags once all have cast the same vote. Raises `FaultError` if the term ends."""
         feed = self._loop.state.feed
-        if kind is not VoteKind.COMMIT:
+        if kind not in (VoteKind.COMMIT, VoteKind.CLOSE):
             feed = None
         ballot = Ballot(kind, self._loop.index, attempt, None if feed is None else feed.agreement)
         recorder = self._registry.recorder
@@ -123,6 +123,12 @@ class Recovery:
         if feed is not None and agreed & VoteFlags.DATA_DIFFERS:
             self._seat.end_job(feed.disagreement(ballot.step))
         return agreed
+
+    def announce(self, attempt: int) -> None:
+        feed = self._loop.state.feed
+        ballot = Ballot(VoteKind.ENTER, self._loop.index, attempt, None if feed is None else feed.agreement)
+        with suppress(FaultError):  # The step will meet it.
+            announce(self.sockets, self.rank, self.world_size, ballot)
 
     def poll(self, bits: int) -> int:
         return self.vote(VoteKind.SNAPSHOT, bits)

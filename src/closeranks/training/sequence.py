@@ -57,9 +57,12 @@ class LoopSequence:
         self._stretch.enter_context(trackers.muted())
 
     def divert_writes(self) -> None:
-        """Until the next loop. The last stretch is a set-up, which may have to make what this host lacks."""
+        """Until the next loop. The last stretch may fill a cache that this host lacks, but no other file:
+        that could be a checkpoint of the wrong weights."""
         interception.install()
-        diversion = Diversion(Purpose.PASSING if self.is_behind else Purpose.SET_UP)
+        diversion = Diversion(
+            Purpose.PASSING if self.is_behind else Purpose.SET_UP, is_provisional=lambda: True
+        )
         self._stretch.enter_context(diverting(diversion))
         self._stretch.callback(owe_folders, diversion)
         self._stretch.callback(handles.reconnect_all, diversion)

@@ -18,6 +18,8 @@ class VoteKind(IntEnum):
     CHECKPOINT = auto()
     SNAPSHOT = auto()
     """The bits of these two are those of `CheckpointManager` and of `Snapshots`."""
+    ENTER = auto()
+    """It is no vote; see `announce`."""
 
 
 class VoteFlags(IntFlag):
@@ -37,12 +39,13 @@ class Ballot(NamedTuple):
     step: int
     attempt: int = 0
     data: int | None = None
-    """32 bits about the batches, which must be the same on all ranks that give any."""
+    """The pass over the data. In a commit it must be the same on all ranks that give any."""
 
     def __str__(self) -> str:
         if self.kind is VoteKind.CLOSE:
             return f"has left the loop after {self.step} steps"
-        return f"{'commits' if self.kind is VoteKind.COMMIT else 'is about to begin'} step {self.step}"
+        verb = {VoteKind.COMMIT: "commits", VoteKind.ENTER: "runs"}.get(self.kind, "is about to begin")
+        return f"{verb} step {self.step}"
 
 
 class Sockets(Protocol):
@@ -54,6 +57,21 @@ class DisagreementError(RuntimeError):
     """The ranks are not in the same step, which is a bug in the script."""
 
 
+def announce(sockets: Sockets, rank: int, size: int, ballot: Ballot) -> None:
+    """Tell the next rank that this one has entered a step's block, and wait for nothing.
+
+    If that one leaves the loop instead, it learns in its vote that this one never will: a collective of the
+    step would hold it up for good.
+    """
+    if size > 1:
+        sockets.send((rank + 1) % size, _LANE, _BALLOT.pack(*ballot[:3], 0, _spread(ballot.data)))
+
+
+def _spread(data: int | None) -> int:
+    """Or-ed over all ranks, a bit and its complement are both set only if two values differ there."""
+    return 0 if data is None else (data & 0xFFFFFFFF) << 32 | ~data & 0xFFFFFFFF
+
+
 def vote(sockets: Sockets, rank: int, size: int, ballot: Ballot, flags: int) -> int:
     """Returns, with everyone's flags, only if every rank has cast the same ballot.
 
@@ -61,14 +79,18 @@ def vote(sockets: Sockets, rank: int, size: int, ballot: Ballot, flags: int) -> 
     part of the sockets' handshake.
     """
     heard = bytearray(_BALLOT.size)
-    # Or-ed over all ranks, a bit and its complement are both set only if two values differ there.
-    data = 0 if ballot.data is None else (ballot.data & 0xFFFFFFFF) << 32 | ~ballot.data & 0xFFFFFFFF
+    data = _spread(ballot.data) if ballot.kind is VoteKind.COMMIT else 0
     distance = 1
     while distance < size:
         source = (rank - distance) % size
         sockets.send((rank + distance) % size, _LANE, _BALLOT.pack(*ballot[:3], flags, data))
-        sockets.receive_into(source, _LANE, heard)
-        kind, step, attempt, their_flags, their_data = _BALLOT.unpack(heard)
+        while True:
+            sockets.receive_into(source, _LANE, heard)
+            kind, step, attempt, their_flags, their_data = _BALLOT.unpack(heard)
+            if kind == VoteKind.ENTER and their_data and their_data >> 32 < (ballot.data or 0):
+                return int(VoteFlags.DATA_DIFFERS)
+            if kind != VoteKind.ENTER or ballot.kind is VoteKind.CLOSE:
+                break
         if (kind, step, attempt) != ballot[:3]:
             raise DisagreementError(
                 f"it {ballot}, while rank {source} {Ballot(VoteKind(kind), step, attempt)}. "

@@ -51,6 +51,19 @@ KINDS = {
         "plateau",
         DIST,
     ),
+    "validation_with_persistent_workers": Kind(
+        "validation = torch.utils.data.DataLoader(Jittered(), 2, True, num_workers=1, "
+        "persistent_workers=True)\nnext(iter(validation))\nvalidated = []",
+        after="if i % 3 == 0:\n    validated.append(torch.cat(list(validation)))",
+        result="validated",
+        outside="""
+        class Jittered(torch.utils.data.Dataset):
+            def __len__(self):
+                return 4
+            def __getitem__(self, index):
+                return index + torch.rand(())
+        """,
+    ),
     "best_model_file": Kind(
         "lowest = float('inf')",
         after="""

@@ -32,7 +32,8 @@ def test_found_state_is_listed_and_a_lost_variable_is_named(tmp_path):
         after="cache.append(i)\ntally = len(cache)",
         outside="import closeranks as cr",
     )
-    text = loops.source(["averaged_model", "hooks", "junk", "containers", lossy], declared=False)
+    arrays = Kind("drawn = []", after="drawn.append(np.full((2, 2), i, 'f'))")
+    text = loops.source(["averaged_model", "hooks", "junk", "containers", arrays, lossy], declared=False)
     script, variables = prepare(tmp_path, text)
     status, output = drill(tmp_path, script, **variables)
     assert status == 1 and re.search(

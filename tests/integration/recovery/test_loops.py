@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.harness import fault, kill, launch, launch_to_failure
+from tests.support.harness import Run, fault, kill, launch, launch_to_failure
 
 FAULTS = {
     "gan": [kill(0, "second_backward", 0), kill(1, "second_backward", 4), kill(0, "backward", 8)],
@@ -54,6 +54,20 @@ def test_a_job_that_cannot_go_on_exactly_stops_and_says_why(kind, faults, messag
     )
     assert message in run.output
     assert not run.events("recovered")
+
+
+@pytest.mark.parametrize("where", ["short above", "short inside"])
+def test_a_break_where_one_ranks_data_ends_stops_the_job_at_once(where, tmp_path):
+    run = launch_to_failure(tmp_path, "leaving.py", where, ranks=2, spares=0)
+    assert "data= ended on some ranks before the others: in step 3" in run.output
+    assert not run.events("fault")
+
+
+@pytest.mark.parametrize("way", ["raise", "exit"])
+def test_a_loss_in_the_step_that_an_exception_ends(way, tmp_path):
+    with Run(tmp_path / "rough", "leaving.py", way, ranks=2, faults=[kill(0, "below", 6)]) as rough:
+        rough.check_finished()
+    assert rough.results() == launch(tmp_path / "calm", "leaving.py", way, ranks=2, spares=0).results()
 
 
 def test_without_snapshots_a_small_state_still_survives_a_loss_in_the_first_step(tmp_path):

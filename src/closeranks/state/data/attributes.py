@@ -21,6 +21,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, Sampler
 
+from closeranks._compat.loaders import LAST_SEED
 from closeranks._util.imports import is_library
 from closeranks.backend.devices import CPU
 from closeranks.state import codec
@@ -35,6 +36,7 @@ _MOST_BYTES = 1 << 16
 GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 _TWISTER = struct.Struct("625I")
 _ABSENT = object()
+_ENCODED_ABSENT = b""
 
 
 class _Opaque(int):
@@ -61,6 +63,23 @@ class _Cell(dict[str, Any]):
 
     def __setitem__(self, key: str, value: Any) -> None:
         self._cell.cell_contents = value
+
+
+class _Members(dict[str, Any]):
+    """A class's own attributes, as a mapping."""
+
+    def __init__(self, kind: type) -> None:
+        self._kind = kind
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return vars(self._kind).get(key, default)
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        setattr(self._kind, key, value)
+
+
+def _is_setting(name: str, member: Any) -> bool:
+    return type(member) in SCALARS and not name.startswith("__")
 
 
 @cache
@@ -104,10 +123,26 @@ def _children(path: str, value: Any) -> Iterator[tuple[str, Any, _Slot | None]]:
     elif isinstance(value, type):
         for base in value.__mro__:
             if _is_users(base.__module__):
-                members = (item for item in vars(base).items() if item[0] != "__init__")
-                yield from ((f"{base.__qualname__}.{name}", member, None) for name, member in members)
+                for name, member in vars(base).items():
+                    whole = f"{base.__qualname__}.{name}"
+                    if name != "__init__":
+                        slot = _Slot(whole, _Members(base), name) if _is_setting(name, member) else None
+                        yield whole, member, slot
     elif not isinstance(value, ModuleType | Tensor) and type(getattr(value, "__dict__", None)) is dict:
         yield from _attributes(path, value)
+
+
+def _not_yet_set(value: Any) -> list[str]:
+    """The attributes that it is likely to get: those for which a class of the user's has a default."""
+    names = []
+    for base in (base for base in type(value).__mro__ if _is_users(base.__module__)):
+        for name, member in vars(base).items():
+            if _is_setting(name, member):
+                names.append(name)
+            elif isinstance(member, FunctionType) and {"getattr", "hasattr"} & {*member.__code__.co_names}:
+                names += [each for each in member.__code__.co_consts if type(each) is str]
+    names += [LAST_SEED] if isinstance(value, DataLoader) and value.persistent_workers else []
+    return [name for name in names if name.isidentifier() and name not in vars(value)]
 
 
 def _attributes(path: str, value: Any) -> Iterator[tuple[str, Any, _Slot | None]]:
@@ -118,9 +153,9 @@ def _attributes(path: str, value: Any) -> Iterator[tuple[str, Any, _Slot | None]
     is_own = _is_users(module) or isinstance(value, argparse.Namespace | SimpleNamespace)
     has_settings = isinstance(value, Sampler | Dataset | nn.Module)
     attributes = vars(value)
-    for key, item in list(attributes.items()):
+    for key, item in (attributes | dict.fromkeys(_not_yet_set(value))).items():
         if not (key == "_iterator" and isinstance(value, DataLoader)):
-            is_slot = is_own or (has_settings and not key.startswith("_"))
+            is_slot = is_own or (has_settings and not key.startswith("_")) or key == LAST_SEED
             yield f"{path}.{key}", item, _Slot(f"{path}.{key}", attributes, key) if is_slot else None
     yield "", type(value), None
 
@@ -175,7 +210,9 @@ class Attributes:
     def glance(self) -> list[Any]:
         """Each slot's scalar, or the identity of its object. This runs twice for each batch."""
         values = [holder.get(key, _ABSENT) for _, holder, key in self._slots]
-        return [value if type(value) in SCALARS else _Opaque(id(value)) for value in values]
+        return [
+            value if type(value) in SCALARS or value is _ABSENT else _Opaque(id(value)) for value in values
+        ]
 
     def _differing(self, one: list[Any], other: list[Any]) -> list[int]:
         if one == other:
@@ -194,7 +231,7 @@ class Attributes:
     def earlier(self, before: list[Any], now: list[Any]) -> Values:
         """The scalars of an earlier glance that are different now."""
         return {
-            slot.path: codec.to_bytes(before[index])
+            slot.path: _ENCODED_ABSENT if before[index] is _ABSENT else codec.to_bytes(before[index])
             for index in self._differing(before, now)
             for slot in [self._slots[index]]
             if not isinstance(before[index], _Opaque) and self.can_be_set(slot.path)
@@ -212,7 +249,9 @@ class Attributes:
     def restore(self, values: Values) -> None:
         for path, data in values.items():
             slot = self._by_path.get(path)
-            if slot is not None and _encoded(slot.holder.get(slot.key, _ABSENT)) != data:
+            if slot is not None and data == _ENCODED_ABSENT:
+                slot.holder.pop(slot.key, None)
+            elif slot is not None and _encoded(slot.holder.get(slot.key, _ABSENT)) != data:
                 _assign(slot, codec.from_bytes(data, CPU))
 
     def digest(self) -> tuple[int, Values]:
@@ -257,6 +296,8 @@ def _is_small(value: Any, depth: int = 0) -> bool:
 
 
 def _encoded(value: Any) -> bytes | None:
+    if value is _ABSENT:
+        return _ENCODED_ABSENT
     try:
         return codec.to_bytes(value) if _is_small(value) else None
     except (codec.UnsavableError, UnicodeError):

@@ -79,8 +79,16 @@ class Capture:
     """One boundary's. `Finder` gives it each change, and then calls `finish`."""
 
     def __init__(
-        self, around: Surroundings, placement: Placement, lists: PackedLists, *, with_gradients: bool = True
+        self,
+        around: Surroundings,
+        placement: Placement,
+        lists: PackedLists,
+        *,
+        with_gradients: bool = True,
+        is_to_compare: bool = False,
     ) -> None:
+        """One that `is_to_compare` takes new arrays by value, since a restored one has another base."""
+        self._is_to_compare = is_to_compare
         self.problems: list[str] = []
         self.lost_workers: dict[str, Any] = {}
         """By name, the queues and pools that are at work, and that a newcomer would lack."""
@@ -551,7 +559,9 @@ class Capture:
         is_view = (
             type(base) is np.ndarray and base.flags.c_contiguous and not base.dtype.hasobject and array.size
         )
-        if is_view and (base in self._baseline or base.nbytes <= 4 * array.nbytes):
+        if is_view and (
+            base in self._baseline or (base.nbytes <= 4 * array.nbytes and not self._is_to_compare)
+        ):
             offset = array.ctypes.data - base.ctypes.data
             recipe = ["array view", self.value(base, where), dtype, array.shape, offset, array.strides]
             return self._object(array, recipe, where)

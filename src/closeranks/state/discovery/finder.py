@@ -307,7 +307,7 @@ class Finder:
                 captures.append((name, lambda capture, watched=watched: capture.add_memory(watched)))  # type: ignore[misc]
             for name, add in captures:
                 placement = Placement(around.memory, ())
-                capture = Capture(around, placement, PackedLists())
+                capture = Capture(around, placement, PackedLists(), is_to_compare=True)
                 add(capture)
                 changes = capture.finish()
                 if not all(map(_says_nothing, changes.patches)):

@@ -56,7 +56,7 @@ _FRAMEWORKS = _names("""
     transformer_engine transformers triton trl typing_extensions tyro webdataset xformers xxhash yaml
     closeranks.integrations torch.amp torch.ao torch.autograd.grad_mode torch.cpu.amp torch.cuda.amp
     torch.distributed.algorithms torch.distributions torch.nn torch.optim torch.quasirandom torch.utils.data
-    torch.utils.hooks
+    torch.utils._contextlib torch.utils.hooks
 """)
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + "/"
 

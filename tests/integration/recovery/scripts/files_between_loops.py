@@ -33,6 +33,9 @@ for epoch in range(4):
     with (out / f"epoch{epoch}" / "done.txt").open("x") as file:
         file.write("done")
     torch.save(model.state_dict(), out / f"weights{epoch}.pt")
+    torch.save(model.state_dict(), out / f"bias{model.module.bias.item():.2f}.pt")
+    (out / "latest").unlink(missing_ok=True)
+    (out / "latest").symlink_to(f"weights{epoch}.pt")
     if epoch:
         (out / f"weights{epoch - 1}.pt").unlink()
 writer.close()

@@ -1,5 +1,6 @@
 """A feed draws what a plain loop would, and finds any place again, in a newcomer and in a survivor."""
 
+import inspect
 import itertools
 
 import numpy as np
@@ -10,6 +11,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
 from closeranks.state.data.batches import Checksum
+from closeranks.state.data.persistent import restart_workers_for_each_pass
 from closeranks.state.data.position import ReplayError
 from tests.unit.state.data import loaders
 from tests.unit.state.data.loaders import (
@@ -65,6 +67,11 @@ WITH_WORKERS = {
     "stateful, workers": lambda: StatefulDataLoader(Noisy(13), 2, shuffle=True, num_workers=2),
 }
 LOADERS = AS_PLAIN | ON_SIDE_RNG | WITH_WORKERS
+
+
+@pytest.fixture(autouse=True)
+def stock_loaders(monkeypatch):
+    monkeypatch.setattr(DataLoader, "__iter__", inspect.unwrap(DataLoader.__iter__))
 
 
 def new_rank(make, microbatches=1, **options):
@@ -204,6 +211,55 @@ def test_what_the_script_sets_in_a_data_set_counts_from_the_same_batch_on(kind, 
         loader.dataset.settings["level"] += step % 3 > 0
 
     check_goes_back(lambda: DataLoader(kind(), 2, num_workers=workers), 1, 14, places, harder)
+
+
+@pytest.mark.parametrize(("workers", "places"), [(0, range(12)), (1, [3, 5, 8])])
+@pytest.mark.parametrize("where", ["over a default", "in the class", "with no default"])
+def test_a_setting_that_the_instance_lacked_at_first(where, workers, places):
+    def make():
+        class Levels(Noisy):
+            level = 0
+
+            def __getitem__(self, index):
+                return super().__getitem__(index) + 100 * self.level + getattr(self, "shift", 0)
+
+        return DataLoader(Levels(), 2, num_workers=workers)
+
+    def harder(loader, step):
+        if step in (2, 4, 7):
+            holder = type(loader.dataset) if where == "in the class" else loader.dataset
+            setattr(holder, "shift" if where == "with no default" else "level", step)
+
+    check_goes_back(make, 1, 14, places, harder)
+
+
+def persistent_loader(dataset):
+    return DataLoader(dataset, 2, shuffle=True, num_workers=1, persistent_workers=True)
+
+
+def test_a_loader_that_the_script_reads_takes_from_its_generator_what_torch_would():
+    def passes():
+        seed()
+        loader = persistent_loader(range(6))
+        return [([plain(batch) for batch in loader], noise()) for _ in range(3)]
+
+    expected = passes()
+    restart_workers_for_each_pass.__wrapped__()
+    assert passes() == expected
+
+
+def test_persistent_workers_inside_a_loader_of_the_users():
+    class Prefetching:
+        def __init__(self):
+            self.loader = persistent_loader(Noisy(6))
+
+        def __iter__(self):
+            yield from self.loader
+
+    restart_workers_for_each_pass.__wrapped__()
+    expected, records = new_rank(Prefetching).run(range(6))
+    assert expected[:3] != expected[3:]
+    assert new_rank(Prefetching).go_to(2, records[2]).run(range(2, 6))[0] == expected[2:]
 
 
 def test_a_sampler_in_the_state_is_not_moved_twice():
