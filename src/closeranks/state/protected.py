@@ -366,7 +366,8 @@ class ProtectedState:
                 restore = partial(self.restore_small, small)
                 in_loop = step - sum(end.steps for end in self.earlier_loops)
                 self.feed.go_to(in_loop, small.own.position, self.steering(small.own), restore)
-            self.restore_small(small)
+            else:
+                self.restore_small(small)
         finally:
             self._arriving = None
             self._found = None

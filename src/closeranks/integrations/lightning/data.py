@@ -179,6 +179,7 @@ class Loaders(Feed):
             stand_in.forget_pass()
         for feed, own in zip(self._feeds, position.loaders, strict=True):
             feed.go_to(step, own, None, restore)
+        restore()
 
     def close(self) -> None:
         for feed in self._feeds:

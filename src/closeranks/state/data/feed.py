@@ -201,7 +201,7 @@ class Feed:
         steered: bytes | None = None,
         restore: Callable[[], None] = lambda: None,
     ) -> None:
-        """Make `step` the next to be drawn. `restore` puts back all other small state, each time.
+        """Make `step` the next to be drawn. `restore` puts back all other small state, and comes last.
 
         `steered` is what a checkpoint of format 1 holds for the loader's entry in `state=`.
         """

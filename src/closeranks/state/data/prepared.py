@@ -161,6 +161,7 @@ class PreparedFeed(Feed):
         self.data.end_of_dataloader = state.is_at_end
         self.data.remainder = state.remainder
         self.data.gradient_state.sync_gradients = state.syncs_gradients
+        restore()
 
     def close(self) -> None:
         self.abandon()

@@ -42,7 +42,8 @@ class _Search:
             cursor.close()
             self._restore()
             batches = self._search()
-        self._restore()
+        self._restore_data()
+        self._restore_others()  # It has the last word.
         cursor.history.continue_from(self._wanted)
         cursor.has_ended = self._wanted.has_ended
         cursor.is_drawing = False
@@ -50,6 +51,9 @@ class _Search:
 
     def _restore(self) -> None:
         self._restore_others()
+        self._restore_data()
+
+    def _restore_data(self) -> None:
         self._cursor.history.restore_boundary(self._wanted)
         self._cursor.parts.restore_epochs(self._wanted.epochs)
 

@@ -31,10 +31,13 @@ class Loggers(Root):
 
     def _loggers(self) -> Iterator[logging.Logger]:
         yield logging.root
-        for name, logger in list(logging.root.manager.loggerDict.items()):
-            package = name.partition(".")[0]
-            is_scripts = package not in sys.modules or self._scope.of_module(package) is Reach.OWN
-            if is_scripts and isinstance(logger, logging.Logger):
+        loggers = [
+            (name.partition(".")[0], each) for name, each in logging.root.manager.loggerDict.copy().items()
+        ]
+        packages = {package for package, _ in loggers} & sys.modules.keys()
+        libraries = {package for package in packages if self._scope.of_module(package) is not Reach.OWN}
+        for package, logger in loggers:
+            if package not in libraries and isinstance(logger, logging.Logger):
                 yield logger
 
     def read(self) -> dict[str, Any]:
