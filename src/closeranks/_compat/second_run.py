@@ -4,6 +4,7 @@ import gc
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import wraps
 from itertools import count
 from types import FrameType
 from typing import Any
@@ -52,6 +53,18 @@ def saved_settings() -> Callable[[], None]:
             table.update(before)
 
     return restore
+
+
+def let_settings_repeat() -> None:
+    """torch refuses to set the inter-op threads a second time, even to the same number."""
+    real = torch.set_num_interop_threads
+
+    @wraps(real)
+    def set_threads(number: int, /) -> None:
+        if number != torch.get_num_interop_threads():
+            real(number)
+
+    vars(torch)["set_num_interop_threads"] = set_threads
 
 
 def forget_groups() -> None:

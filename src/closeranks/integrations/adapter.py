@@ -13,6 +13,7 @@ from closeranks.backend.registry import current_registry
 from closeranks.backend.setup_replay import Interceptor, Replay
 from closeranks.state.data.cursor import END
 from closeranks.state.data.feed import Draw, Feed
+from closeranks.state.data.origins import Origin
 from closeranks.state.data.position import PassStart, Position, SavedPosition
 from closeranks.state.data.prepared import make_feed
 from closeranks.state.discovery import transient
@@ -126,6 +127,10 @@ class TrainerFeed(Feed):
     def announce(self, say: Callable[[str], None], *, is_worth_a_notice: bool) -> None:
         for feed in self._feeds:
             feed.announce(say, is_worth_a_notice=is_worth_a_notice and feed is self._feeds[-1])
+
+    def keep_origins(self, origin_for: Callable[[int], Origin]) -> None:
+        for feed in self._feeds:  # Only one is read at a time.
+            feed.keep_origins(origin_for)
 
     def owns(self, value: Any) -> bool:
         return any(feed.owns(value) for feed in self._feeds)

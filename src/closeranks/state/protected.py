@@ -14,6 +14,7 @@ from closeranks._compat.dtensors import is_dtensor, local_of
 from closeranks._compat.optimizers import forget_scaling, holder_of_state
 from closeranks.state import codec, side_effects
 from closeranks.state.data.feed import Feed
+from closeranks.state.data.origins import Origin
 from closeranks.state.data.position import SavedPosition
 from closeranks.state.discovery import Finder, MissingError, UnrestorableError
 from closeranks.state.discovery.memory import Extent, extent_of
@@ -129,6 +130,8 @@ class ProtectedState:
                     side_effects.check(name, entry, reached)
                 entry.measure(name)
         self._small_parts()
+        if finder is not None and feed is not None:
+            feed.keep_origins(partial(Origin, finder))
         weights = self._weights()
         self._homes = {path: tensor.data_ptr() for path, tensor in weights.items()}
         if finder is not None:
@@ -245,7 +248,10 @@ class ProtectedState:
         return small
 
     def loop_end(self, steps: int) -> LoopEnd:
-        own = self.small(is_last=False).own if self.finder is not None else None
+        own = None
+        if self.finder is not None:
+            self.finder.passes.values = {}
+            own = self.small(is_last=False).own
         self._found = None
         return LoopEnd(steps, RngState.capture(self.device), b"" if own is None else own.found)
 

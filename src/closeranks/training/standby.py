@@ -43,6 +43,7 @@ class Enlistment:
             program.enlisted.touch()
         client.send(Enlist(health.count_devices(self._device_type)))
         first = client.wait_for(lambda: client.latest(messages.Seat) or client.latest(Standby))
+        second_run.let_settings_repeat()
         if isinstance(first, Standby):
             health.check_health(client, self._device_type, first.device)
             warm_up(self._device_type, first.device)

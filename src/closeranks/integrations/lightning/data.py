@@ -18,6 +18,7 @@ from closeranks._compat.loaders import draw_base_seed, is_stock_loader
 from closeranks.integrations.adapter import replaced
 from closeranks.state.data.cursor import END, Cursor
 from closeranks.state.data.feed import Draw, Feed
+from closeranks.state.data.origins import Origin
 from closeranks.state.data.position import Anchor, PassStart, Position, SavedPosition
 from closeranks.state.discovery import transient
 
@@ -90,13 +91,21 @@ class Loaders(Feed):
         self._feeds: list[Feed] = []
         self._training: list[Feed] = []
         self._validating: list[_StandIn] = []
+        self._origin_for: Callable[[int], Origin] | None = None
         hooks.callback(self.close)
         transient(self)
+
+    def keep_origins(self, origin_for: Callable[[int], Origin]) -> None:
+        self._origin_for = origin_for
+        for number, feed in enumerate(self._training):
+            feed.cursor.origin = origin_for(number)
 
     def feed_training(self, combined: Any) -> None:
         count = len(self._feeds)
         self._substitute(combined, [self._stand_in(loader) for loader in combined.flattened])
         self._training = self._feeds[count:]
+        if self._origin_for is not None:
+            self.keep_origins(self._origin_for)
 
     def feed_validation(self, combined: Any) -> None:
         """A pass begins and ends within one step, so only persistent workers leave anything to restore."""

@@ -1,11 +1,11 @@
 """The attributes and random generators that can be reached from `data=`.
 
-Recovery puts these back as they were at a step boundary. To draw a batch again, or to start a pass's workers
-again, they are needed as they were at that earlier time too. Nothing here has to be complete: what it misses
-makes a batch come out differently, and that is noticed.
+Recovery puts these back as they were at a step boundary. To draw a batch again they are needed as they were
+at that earlier time too, which this does for small plain values. See `origins` for the rest.
 """
 
 import argparse
+import dis
 import random
 import struct
 import sys
@@ -90,11 +90,11 @@ def _is_users(module: str | None) -> bool:
     return not is_library(file) and not str(module).startswith("closeranks.")
 
 
-def _global_names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _global_names(constant)
+@cache
+def _global_names(code: CodeType) -> list[str]:
+    names = [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]
+    inner = (name for each in code.co_consts if isinstance(each, CodeType) for name in _global_names(each))
+    return list(dict.fromkeys([*names, *inner]))
 
 
 def _children(path: str, value: Any) -> Iterator[tuple[str, Any, _Slot | None]]:
@@ -113,7 +113,7 @@ def _children(path: str, value: Any) -> Iterator[tuple[str, Any, _Slot | None]]:
         if _is_users(value.__module__):
             for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
                 yield f"{path}:{name}", _Cell(cell).get(name), _Slot(f"{path}:{name}", _Cell(cell), name)
-            for name in dict.fromkeys(_global_names(value.__code__)):
+            for name in _global_names(value.__code__):
                 if name in value.__globals__:
                     yield (
                         f"{path}:{name}",
@@ -132,6 +132,10 @@ def _children(path: str, value: Any) -> Iterator[tuple[str, Any, _Slot | None]]:
         yield from _attributes(path, value)
 
 
+def _is_model(value: Any) -> bool:
+    return isinstance(value, nn.Module) and next(value.parameters(), None) is not None
+
+
 def _not_yet_set(value: Any) -> list[str]:
     """The attributes that it is likely to get: those for which a class of the user's has a default."""
     names = []
@@ -147,8 +151,7 @@ def _not_yet_set(value: Any) -> list[str]:
 
 def _attributes(path: str, value: Any) -> Iterator[tuple[str, Any, _Slot | None]]:
     module = type(value).__module__
-    is_model = isinstance(value, nn.Module) and next(value.parameters(), None) is not None
-    if is_model or module.startswith(("closeranks.", "logging", "threading", "multiprocessing")):
+    if _is_model(value) or module.startswith(("closeranks.", "logging", "threading", "multiprocessing")):
         return
     is_own = _is_users(module) or isinstance(value, argparse.Namespace | SimpleNamespace)
     has_settings = isinstance(value, Sampler | Dataset | nn.Module)
@@ -180,11 +183,15 @@ class Attributes:
         self._generators: dict[str, _Slot] = {}
         """Where one is, and where None stands, since many are made on first use."""
         self._unmade: dict[str, Any] = {}
+        self.variables: dict[int, set[str]] = {}
+        """The globals that its functions read, by the id of their dict."""
         seen = {id(root): root}
         known: set[tuple[int, Any]] = set()
         queue = deque([("data", root, True)])
         while queue and len(seen) < _MOST_OBJECTS:
             path, value, is_settable = queue.popleft()
+            if isinstance(value, FunctionType) and _is_users(value.__module__):
+                self.variables.setdefault(id(value.__globals__), set()).update(_global_names(value.__code__))
             for name, child, slot in _children(path, value):
                 # A dict's items count only where the dict itself does, and not deep in a library.
                 counts = is_settable if isinstance(value, dict | list | tuple) else slot is not None
@@ -202,6 +209,8 @@ class Attributes:
                 else:
                     place = slot or _attribute(name, value, child)
                     self._generators[name] = place or _Slot(name, {name: child}, name)
+        self.objects = {key for key, each in seen.items() if not _is_model(each)}
+        """The ids of those that were met."""
         self._by_path = {slot.path: slot for slot in self._slots}
         self._caches: set[int] = set()
         """Holders in which drawing replaces an object. Their scalars may say which one it is, such as the

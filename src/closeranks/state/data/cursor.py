@@ -10,12 +10,19 @@ import torch
 from msgspec.structs import replace
 from torch.utils.data import DataLoader, IterableDataset
 
-from closeranks._compat.loaders import has_begun_early, has_shuffle_buffer, is_stock_loader, state_before_pass
+from closeranks._compat.loaders import (
+    has_begun_early,
+    has_shuffle_buffer,
+    is_stock_loader,
+    is_torchdata_loader,
+    state_before_pass,
+)
 from closeranks.state import codec
 from closeranks.state.data import format1
 from closeranks.state.data.batches import copy_of
 from closeranks.state.data.history import History
 from closeranks.state.data.indexed import IndexedReader
+from closeranks.state.data.origins import Origin
 from closeranks.state.data.parts import Parts, has_state
 from closeranks.state.data.position import Anchor, GlobalPlace, PassStart, Position
 from closeranks.state.data.reader import Loaded, PassInputs, Reader
@@ -44,7 +51,7 @@ class Cursor:
         *,
         is_first_loop: bool,
         sets_epochs: bool = True,
-        held: int = 1,
+        held: int = 0,
     ) -> None:
         self.data = data
         self.device = device
@@ -53,6 +60,7 @@ class Cursor:
         self.say: Callable[[str], None] = lambda text: None
         self.before_reopening: Callable[[], None] = lambda: None
         """For an adapter whose data must be made as new before it can go back."""
+        self.origin: Origin | None = None
         self.drawn = 0
         self.share: Share | None = None
         self.holder = _state_holder(data)
@@ -66,9 +74,10 @@ class Cursor:
         self.has_ended = False
         """Whether this pass has been read to its end."""
         self._sets_epochs = sets_epochs
-        self.held = held
+        self.draws_ahead = bool(held)
+        self.held = max(held, 1)
         self._is_first_loop = is_first_loop
-        self.history = History(data, device, held)
+        self.history = History(data, device, self.held)
         self.reader: Reader | None = None
         self._first: Loaded | None = None
         self.last: Loaded | None = None
@@ -88,6 +97,14 @@ class Cursor:
             return False
         is_stateful = has_state(data) or (is_stock_loader(data) and has_state(stream))
         return not is_stateful or has_shuffle_buffer(stream)
+
+    @property
+    def depends_on_start(self) -> bool:
+        """Whether a pass goes on from the data as it was at its start, in workers or in a sampler's order."""
+        data = self.data
+        if is_stock_loader(data):
+            return bool(data.num_workers) or not isinstance(data.dataset, IterableDataset)
+        return is_torchdata_loader(data) and bool(data.num_workers)
 
     @property
     def global_holder(self) -> Any:
@@ -173,6 +190,8 @@ class Cursor:
             generators=self.history.attributes.generators(),
             loader_generators=self.parts.generator_states() if start.is_format1 else [],
         )
+        if self.origin is not None and self.depends_on_start:
+            self.origin.note(self.history.attributes)
         self._open(None)
 
     def _set_epochs(self, epochs: list[int | None]) -> None:

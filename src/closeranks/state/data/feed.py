@@ -7,6 +7,7 @@ import torch
 
 from closeranks.state.data import format1, loop_length
 from closeranks.state.data.cursor import END, Cursor
+from closeranks.state.data.origins import Origin
 from closeranks.state.data.parts import has_state
 from closeranks.state.data.position import LoopLength, PassStart, Position, ReplayError, SavedPosition
 from closeranks.state.data.search import seek
@@ -97,6 +98,10 @@ class Feed:
                 "its start. That is not needed for a map-style DataLoader, nor for a stream whose state_dict "
                 "holds its place."
             )
+
+    def keep_origins(self, origin_for: Callable[[int], Origin]) -> None:
+        """Each of its cursors has a number."""
+        self.cursor.origin = origin_for(0)
 
     @property
     def root(self) -> Any:

@@ -67,6 +67,10 @@ class IndexedReader(Reader):
         super().__init__(inputs)
         self._collates_late = False
         self._round = max(self.worker_count, 1)
+        self.has_fixed_order = False
+        """Whether its samplers are known to settle the order as the pass begins."""
+        self.first_checksum: int | None = None
+        """Of the pass's first batch, as a `resume` found it."""
 
     def open(self) -> None:
         self._open(Anchor(self._round))
@@ -74,8 +78,8 @@ class IndexedReader(Reader):
     def resume(self, anchor: Anchor) -> None:
         """The pass's first round is loaded too, so that the sampler and the data set begin as they did."""
         self._open(anchor)
-        for _ in range(self._round):
-            self.load()
+        first, *_ = [self.load() for _ in range(self._round)]
+        self.first_checksum = first and first.checksum_value()
         if not self.worker_count:
             self._side_rng.state = anchor.side_rng
         self.drawn = anchor.drawn
@@ -85,11 +89,11 @@ class IndexedReader(Reader):
         settings = self._settings(self.inputs.start.workers, anchor.workers)
         name = index_attribute(self.data)
         samplers = [part for part in Parts(self.data).all[1:] if part is not self.data.dataset]
-        is_known = all(_iterates_as_known(sampler) for sampler in samplers)
+        self.has_fixed_order = all(_iterates_as_known(sampler) for sampler in samplers)
         lead = self.worker_count * self.data.prefetch_factor + 1 if self.worker_count else 1
         settings[name] = _Indices(
             settings.get(name, getattr(self.data, name)),
-            None if is_known else self._side_rng,
+            None if self.has_fixed_order else self._side_rng,
             lead,
             kept=self._round,
             skipped=anchor.drawn - self._round,

@@ -1,7 +1,8 @@
 """Brings a cursor back to a place: by the quickest way after which the last batch comes out as it did."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from operator import is_
 from typing import Any
 
@@ -11,7 +12,7 @@ from closeranks.state.data import format1
 from closeranks.state.data.cursor import END, Cursor
 from closeranks.state.data.indexed import IndexedReader
 from closeranks.state.data.position import Anchor, Position, ReplayError
-from closeranks.state.data.reader import Reader
+from closeranks.state.data.reader import Loaded, Reader
 from closeranks.state.data.stateful import StatefulReader
 
 _WORTH_A_NOTICE = 1000
@@ -25,6 +26,11 @@ def seek(cursor: Cursor, wanted: Position, restore: Callable[[], None]) -> list[
 
 def _nothing() -> None:
     pass
+
+
+def _both(first: _Preparation, second: _Preparation) -> None:
+    first()
+    second()
 
 
 class _Search:
@@ -85,12 +91,8 @@ class _Search:
         if not wanted.drawn:
             self._cursor.wait_before_pass(wanted.start)
             return []
-        for anchor, prepare in self._ways():
-            places = hugging_face_places(self._cursor.holder)
-            batches = self._attempt(anchor, prepare)
-            if batches is not None and (anchor is None or self._can_go_on(places)):
-                self._steer(anchor, prepare)
-                return batches
+        if (batches := self._search_from_origin()) is not None:
+            return batches
         # After a pass's first batch, format 1 has no earlier state from which to draw that again.
         if wanted.is_checksum_format1 and wanted.drawn == 1 and wanted.state is not None:
             self._cursor.begin_again(wanted, Anchor(1, state=wanted.state), _nothing)
@@ -101,6 +103,60 @@ class _Search:
             "differently this time. It may depend only on the epoch (set_epoch), on seeded random generators "
             "and on attributes that the script sets, or else it needs state_dict and load_state_dict."
         )
+
+    def _search_from_origin(self) -> list[Any] | None:
+        cursor = self._cursor
+        if cursor.origin is not None and cursor.depends_on_start:
+            with cursor.origin.rewinding(cursor.data) as rewind:
+                if rewind is None:
+                    return self._try(self._ways())
+                ways = (
+                    (anchor, partial(_both, rewind, prepare))
+                    for anchor, prepare in self._ways()
+                    if prepare != self._restore
+                )
+                if cursor.data.num_workers:
+                    return self._try(ways)
+                way = next(ways)
+                if (batches := self._try([way])) is not None:
+                    return batches
+                if self._differs_by_the_change(*way):
+                    return []
+            self._restore()  # With no workers, the last batch may need what the script has changed.
+        return self._try(self._ways())
+
+    def _try(self, ways: Iterable[tuple[Anchor | None, _Preparation]]) -> list[Any] | None:
+        for anchor, prepare in ways:
+            places = hugging_face_places(self._cursor.holder)
+            batches = self._attempt(anchor, prepare)
+            if batches is not None and (anchor is None or self._can_go_on(places)):
+                self._steer(anchor, prepare)
+                return batches
+        return None
+
+    def _differs_by_the_change(self, anchor: Anchor | None, prepare: _Preparation) -> bool:
+        """The last batch has come out differently, from a data set that the script has changed in this pass.
+
+        If the order is fixed and nothing reads ahead, no later batch depends on that one. The proof is then
+        the first batch, and that the last comes out alike twice.
+        """
+        cursor = self._cursor
+        wanted = self._wanted
+        reader = cursor.reader
+        if not isinstance(reader, IndexedReader) or reader.worker_count or not reader.has_fixed_order:
+            return False
+        if (
+            cursor.draws_ahead
+            or cursor.drawn != wanted.drawn
+            or reader.first_checksum != wanted.first_checksum
+        ):
+            return False
+        once = self._last_checksum()
+        self._attempt(anchor, prepare)
+        if cursor.drawn != wanted.drawn or self._last_checksum() != once:
+            return False
+        cursor.last = Loaded(None, wanted.checksum, 0)
+        return True
 
     def _can_go_on(self, places: list[Any]) -> bool:
         """Whether a stream that has loaded a state agrees with the attributes that the boundary gives it.

@@ -13,6 +13,7 @@ back too, identities and aliases are kept, and what the loop never changed is ne
                 what it keeps in plumbing; plumbing, how that is made again
     background  work that the steps hand to threads; prefetchers, threads that hand the steps their batches;
                 syntax, what the source says of both
+    part        what lies under `data=`, which also goes back to the start of a pass
     memory      the contents of tensors and arrays
     schema      the stored differences
 """

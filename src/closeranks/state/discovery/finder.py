@@ -20,11 +20,12 @@ from closeranks.state.discovery.capture import Capture, Surroundings, holder_of
 from closeranks.state.discovery.edits import of_mapping
 from closeranks.state.discovery.loggers import Loggers
 from closeranks.state.discovery.memory import Extent, Memory, spare_host_memory
+from closeranks.state.discovery.part import Part
 from closeranks.state.discovery.patches import Patches
 from closeranks.state.discovery.placement import SMALL_BYTES, Bulk, PackedLists, Placement
 from closeranks.state.discovery.recipes import LastStep, is_step
 from closeranks.state.discovery.restore import Fetch, Restore
-from closeranks.state.discovery.roots import Globals, LateGlobals, Locals, Root, Switches, Wrappers
+from closeranks.state.discovery.roots import Globals, Kept, LateGlobals, Locals, Root, Switches, Wrappers
 from closeranks.state.discovery.schema import Changes, UnrestorableError
 from closeranks.state.discovery.scope import Reach, Scope
 from closeranks.state.discovery.values import lost_worker
@@ -62,6 +63,8 @@ class Finder:
         self.scope = Scope()
         self.extra: dict[str, Any] = {}
         """Roots beside the script's variables, by name."""
+        self.passes = Kept("passes", "the start of the pass over data=, number ")
+        """See `data.origins`."""
         self._device = device
         self._generation = generation
         self._can_go_back = can_go_back
@@ -105,7 +108,8 @@ class Finder:
         frames = list(roots.users_frames(self.scope))
         self._wrappers.look(self._names | {name for _, frame in frames for name in frame.f_code.co_names})
         walk = Baseline(self.scope)
-        for root in self._given.values():
+        self.passes.values = {}
+        for root in (*self._given.values(), self.passes):
             walk.walk([root])
         stack: dict[str, Root] = {}
         for name, frame in reversed(frames):
@@ -224,6 +228,25 @@ class Finder:
             )
         return Found(msgspec.msgpack.encode(changes), placement.bulk, problems)
 
+    def capture_part(self, part: Part) -> Found:
+        """Its problems are left to `capture`."""
+        with self._surroundings([]) as around:
+            baseline = around.baseline
+            placement = Placement(around.memory, ())
+            capture = Capture(around, placement, PackedLists(), is_to_compare=True)
+            for change in baseline.changes():
+                if part.holds(change.holder, baseline):
+                    capture.add(part.narrowed(change), is_last=True)
+            own = [each for each in around.memory.watched.values() if part.holds(each.owner, baseline)]
+            for watched in around.memory.changed((), own):
+                capture.add_memory(watched)
+            return Found(msgspec.msgpack.encode(capture.finish()), placement.bulk, [])
+
+    def restore_part(self, part: Part, data: bytes, fetch: Fetch) -> None:
+        with self._surroundings([]) as around:
+            restore = Restore(around, msgspec.msgpack.decode(data, type=Changes), fetch, self._device, part)
+            restore.run(lambda holder, _: part.holds(holder, around.baseline))
+
     def _name_unless_trusted(self, chain: prefetchers.Chain, capture: Capture) -> str:
         """Empty also if the script holds no part of it from step to step."""
         assert self._baseline is not None
@@ -297,7 +320,7 @@ class Finder:
         with self._surroundings([]) as around:
             baseline = around.baseline
             captures: list[tuple[str, Callable[[Capture], None]]] = []
-            for change in baseline.changes():
+            for change in (each for each in baseline.changes() if each.holder is not self.passes):
                 for name, part in _by_key(
                     change, baseline.name_of(change.holder), baseline.facets.is_service
                 ):

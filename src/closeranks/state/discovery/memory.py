@@ -7,7 +7,7 @@ also copied once, to the host, since a survivor must be able to undo the first c
 import os
 import weakref
 from collections import defaultdict
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -191,11 +191,11 @@ class Memory:
         is_tensor = isinstance(each.owner, Tensor) and each.can_be_set
         return is_tensor and extent_of(dtensors.local_of(each.owner)) in covered
 
-    def changed(self, covered: Container[Extent]) -> list[Watched]:
+    def changed(self, covered: Container[Extent], among: Iterable[Watched] | None = None) -> list[Watched]:
         """Those that must be stored."""
         found = []
         unknown = []
-        for each in self.watched.values():
+        for each in self.watched.values() if among is None else among:
             if each.has_changed or each.has_moved:
                 found.append(each)
             elif each.checksum is not None:

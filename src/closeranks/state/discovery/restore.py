@@ -36,6 +36,7 @@ from closeranks.state.discovery.facets import Facet, Shape
 from closeranks.state.discovery.gradients import LostGradient
 from closeranks.state.discovery.liveness import may_read
 from closeranks.state.discovery.memory import array_from, assign, span_of, values_of
+from closeranks.state.discovery.part import Part
 from closeranks.state.discovery.placement import PackedLists
 from closeranks.state.discovery.roots import Root
 from closeranks.state.discovery.schema import SERVICE, Changes, Made, Patch, UnrestorableError
@@ -69,7 +70,16 @@ class _LostGraph(torch.autograd.Function):
 
 
 class Restore:
-    def __init__(self, around: Surroundings, changes: Changes, fetch: Fetch, device: torch.device) -> None:
+    def __init__(
+        self,
+        around: Surroundings,
+        changes: Changes,
+        fetch: Fetch,
+        device: torch.device,
+        part: Part | None = None,
+    ) -> None:
+        """With a `part`, all other memory and all other globals stay as they are."""
+        self._part = part
         self.skipped: list[str] = []
         """The names of what had no counterpart here."""
         self._around = around
@@ -128,8 +138,11 @@ class Restore:
         self, patches: Mapping[tuple[int, str], tuple[Any, Patch]], wanted: Callable[[Any, str], bool]
     ) -> None:
         memory = self._around.memory
-        moving = [each for key, each in memory.watched.items() if (key, "data") in patches]
-        staying = [each for key, each in memory.watched.items() if (key, "data") not in patches]
+        watched = memory.watched.items()
+        if self._part is not None:
+            watched = {key: each for key, each in watched if wanted(each.owner, "values")}.items()
+        moving = [each for key, each in watched if (key, "data") in patches]
+        staying = [each for key, each in watched if (key, "data") not in patches]
         for each in staying:
             if each.has_moved:
                 each.move_back()
@@ -253,6 +266,8 @@ class Restore:
                             suffix = key if facet is facets.ROOT else f".{key}" * (facet is facets.AUTOGRAD)
                             self.skipped.append(f"{patch.name}{suffix}")
         hidden = transient_attributes(holder) if facet.shape is Shape.NAMES else ()
+        if self._part is not None and (names := self._part.names_in(holder)) is not None:
+            hidden = frozenset(key for key in (*wanted, *now) if key not in names)
         for key in hidden:
             wanted.pop(key, None)
         return wanted | {key: value for key, value in now.items() if key in hidden or self._stays(value)}

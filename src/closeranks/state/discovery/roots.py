@@ -48,6 +48,15 @@ class Root:
         return True
 
 
+class Kept(Root):
+    """Values of closeranks' own that go back with the script's."""
+
+    values: dict[str, Any]
+
+    def write(self, values: dict[str, Any]) -> None:
+        self.values = values
+
+
 _GENERATED = re.compile(r"(__|@|\.).*[^a-zA-Z]|__(compiled_fn|import)_.*|_\d+_c\d+")
 """The names of Python's own variables, of pytest's, and of those that Dynamo adds to a module."""
 

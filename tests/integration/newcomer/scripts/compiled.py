@@ -16,6 +16,7 @@ from torch import nn
 import closeranks as cr
 
 CASE = sys.argv[1]
+torch.set_num_interop_threads(1)
 logging.getLogger("train").addHandler(logging.FileHandler(saboteur.FOLDER / "said.txt"))
 
 

@@ -1,0 +1,80 @@
+"""One loop for each way in which a script changes its data in the middle of a pass.
+
+Each change touches few samples, so that the last batch before a fault does not show it.
+"""
+
+import sys
+
+import numpy as np
+import saboteur
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, WeightedRandomSampler
+
+import closeranks as cr
+
+SIZE = 20_000
+WORKERS = int(sys.argv[1])
+ERASE = None
+
+
+class Erase:
+    def __init__(self, first):
+        self.first = first
+
+    def __call__(self, index, value):
+        return 0 * value if index >= self.first else value
+
+
+class Samples(Dataset):
+    def __init__(self):
+        self.labels = torch.ones(SIZE)
+        self.order = np.arange(SIZE)
+        self.records = [{"weight": 1.0} for _ in range(100)]
+        self._transforms = [Erase(SIZE)]
+
+    def __len__(self):
+        return SIZE
+
+    def __getitem__(self, index):
+        value = self.labels[index] * self.records[index % 100]["weight"] * (1 + self.order[index] % 7)
+        for transform in filter(None, [*self._transforms, ERASE]):
+            value = transform(index, value)
+        return value + torch.rand(1)
+
+
+def erase_globally(loader):
+    global ERASE
+    ERASE = Erase(14)
+
+
+CHANGES = {
+    "labels": lambda loader: loader.dataset.labels[14::3].zero_(),
+    "order": lambda loader: np.random.shuffle(loader.dataset.order[2:]),
+    "record": lambda loader: loader.dataset.records[15].update(weight=3.0),
+    "swapped": lambda loader: setattr(loader.dataset, "_transforms", [Erase(14)]),
+    "appended": lambda loader: loader.dataset._transforms.append(lambda index, value: value + index),
+    "weights": lambda loader: loader.sampler.weights[-40:].mul_(1.01),
+    "global": erase_globally,
+}
+
+job = cr.init()
+saboteur.seed(job.rank)
+model = cr.replicate(nn.Linear(1, 1), groups=job.groups)
+optimizer = torch.optim.Adam(model.parameters())
+made_early = {name: Samples() for name in list(CHANGES)[::2]}
+seen = {name: [] for name in CHANGES}
+for name, change in CHANGES.items():
+    sampler = WeightedRandomSampler(torch.ones(SIZE), 200) if name == "weights" else None
+    loader = DataLoader(made_early.get(name) or Samples(), 2, sampler=sampler, num_workers=WORKERS)
+    for step in job.steps(10, data=loader, snapshot_every=1):
+        with step:
+            saboteur.enter(step)
+            saboteur.reach(name)
+            seen[name] += step.batch.flatten().tolist()
+            optimizer.zero_grad()
+            model(step.batch).sum().backward()
+            optimizer.step()
+            if step.index == 3:
+                change(loader)
+saboteur.finish(job, {"model": model}, **seen)
