@@ -150,7 +150,8 @@ def stock(rank, size):
         yield took
 
 
-baseline, last = None, time.monotonic()
+baseline = None
+last = time.monotonic()
 for index, participants in globals()[args.contender.partition("-")[0]]():
     rank = int(os.environ.get("REPLICA") or os.environ["RANK"])
     line = {"rank": rank, "pid": os.getpid(), "step": index, "ranks": participants, "time": time.monotonic()}

@@ -13,6 +13,7 @@ from closeranks._compat import inductor
 from closeranks._compat.dtensors import sharded_alone
 from closeranks._compat.nccl import DeviceLibrary
 from closeranks._compat.optimizers import keep_off_devices
+from closeranks.state.discovery.roots import look_ahead
 from closeranks.state.rng import RngState
 from closeranks.tensors.checksums import checksums
 
@@ -39,6 +40,7 @@ def warm_up(device_type: str, index: int | None) -> None:
         torch.accelerator.synchronize()
         torch.get_device_module(device).empty_cache()
     generators.restore(device)
+    look_ahead()
     gc.collect()  # A full collection takes a tenth of a second, and would otherwise be due in the set-up.
 
 

@@ -65,6 +65,9 @@ class Origin:
         now = self._finder.capture_part(part)
         present = _tensors_of(now)
         present_sums = _checksums_of(present)
+        if (now.changes, present_sums) == (changes, sums):
+            yield None
+            return
 
         def fetch(kind: str, name: str, like: Tensor | None) -> Tensor:
             key = f"{kind} {name}"
@@ -83,7 +86,7 @@ class Origin:
         # A snapshot may have been read straight into these, so a restore of the boundary needs them back.
         kept = [(tensor, tensor.detach().clone()) for tensor in now.bulk[CHANGED].values()]
         try:
-            rewind()
+            rewind()  # Another process may have put the same values in other words.
             then = self._finder.capture_part(part)
             is_same = then.changes == now.changes and _checksums_of(_tensors_of(then)) == present_sums
             yield None if is_same else rewind

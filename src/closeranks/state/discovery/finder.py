@@ -141,9 +141,8 @@ class Finder:
         names = list(sys.modules)
         if len(names) == len(self._modules) and starts_with(names, self._modules):
             return []
-        fresh = list(map(sys.modules.get, set(names).difference(self._modules)))
+        own = self.scope.own_modules(set(names).difference(self._modules))
         self._modules = names
-        own = [each for each in fresh if type(each) is ModuleType and self.scope.is_own(vars(each))]
         return sorted(own, key=lambda module: module.__name__)
 
     def watch(self, covered: Container[Extent], muted: list[Any]) -> None:
@@ -240,7 +239,9 @@ class Finder:
             own = [each for each in around.memory.watched.values() if part.holds(each.owner, baseline)]
             for watched in around.memory.changed((), own):
                 capture.add_memory(watched)
-            return Found(msgspec.msgpack.encode(capture.finish()), placement.bulk, [])
+            changes = capture.finish()
+        changes.next_hook_id = 0
+        return Found(msgspec.msgpack.encode(changes), placement.bulk, [])
 
     def restore_part(self, part: Part, data: bytes, fetch: Fetch) -> None:
         with self._surroundings([]) as around:

@@ -123,6 +123,11 @@ class _Flow:
 _flow = lru_cache(maxsize=64)(_Flow)
 
 
+def study(code: CodeType) -> None:
+    """So that the first question about it is quick."""
+    _flow(code)
+
+
 @lru_cache(maxsize=4096)
 def may_read(code: CodeType, offset: int, name: str, *, loop_ends: bool) -> bool:
     """For a frame that stands at `offset`. At the head of a loop, `loop_ends` says which way it goes."""

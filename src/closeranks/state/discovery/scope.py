@@ -5,7 +5,7 @@ import sysconfig
 from collections.abc import Iterable
 from enum import Enum, auto
 from functools import partial
-from types import FrameType, FunctionType, MethodType
+from types import FrameType, FunctionType, MethodType, ModuleType
 from typing import Any, TypeVar
 
 from closeranks._util.imports import is_installed, is_library
@@ -126,6 +126,19 @@ def is_plumbing_hook(value: Any) -> bool:
     return False
 
 
+_libraries: set[str] = set()
+
+
+def not_libraries(modules: set[str]) -> set[str]:
+    """Of these names in `sys.modules`. It remembers the libraries, so a spare calls it in advance."""
+    for name in modules - _libraries:
+        module = sys.modules.get(name)
+        file = vars(module).get("__file__") if type(module) is ModuleType else None
+        if isinstance(file, str) and is_library(file):
+            _libraries.add(name)
+    return modules - _libraries
+
+
 class Scope:
     def __init__(self) -> None:
         self._prefixes: tuple[str, ...] = ("__main__.", "closeranks.demo.")
@@ -146,13 +159,13 @@ class Scope:
         file = variables.get("__file__")
         return self._reach(str(variables.get("__name__")), file if isinstance(file, str) else None)
 
-    def is_own(self, variables: dict[str, Any]) -> bool:
+    def own_modules(self, names: set[str]) -> list[ModuleType]:
         """As `of_globals` would say, but quick for the thousands of modules that are installed."""
-        file = variables.get("__file__")
-        if not isinstance(file, str) or is_library(file):
-            name = f"{variables.get('__name__')}."
-            return name.startswith(self._prefixes)
-        return self.of_globals(variables) is Reach.OWN
+        added = {name for name in names if f"{name}.".startswith(self._prefixes)}
+        modules = (sys.modules.get(name) for name in added | not_libraries(names))
+        return [
+            each for each in modules if type(each) is ModuleType and self.of_globals(vars(each)) is Reach.OWN
+        ]
 
     def _reach(self, name: str, file: str | None) -> Reach:
         if (name, file) not in self._known:
