@@ -9,9 +9,12 @@ import dis
 import random
 import struct
 import sys
+import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator, MutableMapping
+from contextlib import suppress
 from functools import cache, partial
+from itertools import chain
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -34,6 +37,7 @@ _MOST_CHILDREN = 64
 _MOST_ITEMS = 1024
 _MOST_BYTES = 1 << 16
 GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+_CONTAINERS = (list, tuple, deque, dict, set)
 _TWISTER = struct.Struct("625I")
 _ABSENT = object()
 _ENCODED_ABSENT = b""
@@ -41,6 +45,13 @@ _ENCODED_ABSENT = b""
 
 class _Opaque(int):
     """The identity of a value that is no scalar."""
+
+
+class _Contents(NamedTuple):
+    """Likewise, with a digest of what it holds."""
+
+    identity: _Opaque
+    digest: int
 
 
 class _Slot(NamedTuple):
@@ -91,14 +102,34 @@ def _is_users(module: str | None) -> bool:
 
 
 @cache
-def _global_names(code: CodeType) -> list[str]:
-    names = [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]
-    inner = (name for each in code.co_consts if isinstance(each, CodeType) for name in _global_names(each))
-    return list(dict.fromkeys([*names, *inner]))
+def _names_in(code: CodeType, instruction: str) -> list[str]:
+    names = [step.argval for step in dis.get_instructions(code) if step.opname == instruction]
+    inner = (_names_in(each, instruction) for each in code.co_consts if isinstance(each, CodeType))
+    return list(dict.fromkeys(chain(names, *inner)))
+
+
+def _globals_of(value: Any) -> tuple[dict[str, Any], list[str]]:
+    """Of the user's function or module: a module's variables, and the names of those that count."""
+    if isinstance(value, FunctionType) and _is_users(value.__module__):
+        return value.__globals__, _names_in(value.__code__, "LOAD_GLOBAL")
+    if type(value) is ModuleType and value.__name__ != "__main__" and _is_users(value.__name__):
+        variables = vars(value)
+        data = (name for name, each in variables.items() if not isinstance(each, FunctionType))
+        return variables, [name for name in data if not name.startswith("__")]
+    return {}, []
+
+
+def _imported_by(function: FunctionType) -> Iterator[ModuleType]:
+    package = function.__globals__.get("__package__")
+    for name in _names_in(function.__code__, "IMPORT_NAME"):
+        yield from filter(None, map(sys.modules.get, (name, f"{package}.{name}".rstrip("."))))
 
 
 def _children(path: str, value: Any) -> Iterator[tuple[str, Any, _Slot | None]]:
     """Each with its path, and with its slot if the script might set it."""
+    variables, names = _globals_of(value)
+    for name in filter(variables.__contains__, names):
+        yield f"{path}:{name}", variables[name], _Slot(f"{path}:{name}", variables, name)
     if isinstance(value, dict | list | tuple):
         if len(value) <= _MOST_CHILDREN:
             for key, item in value.items() if isinstance(value, dict) else enumerate(value):
@@ -113,13 +144,7 @@ def _children(path: str, value: Any) -> Iterator[tuple[str, Any, _Slot | None]]:
         if _is_users(value.__module__):
             for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
                 yield f"{path}:{name}", _Cell(cell).get(name), _Slot(f"{path}:{name}", _Cell(cell), name)
-            for name in _global_names(value.__code__):
-                if name in value.__globals__:
-                    yield (
-                        f"{path}:{name}",
-                        value.__globals__[name],
-                        _Slot(f"{path}:{name}", value.__globals__, name),
-                    )
+            yield from ((f"{path}:{each.__name__}", each, None) for each in _imported_by(value))
     elif isinstance(value, type):
         for base in value.__mro__:
             if _is_users(base.__module__):
@@ -178,7 +203,9 @@ def _is_seeded(value: Any) -> bool:
 class Attributes:
     """What was in reach of `root` when this was made. A pass makes one as it begins."""
 
-    def __init__(self, root: Any) -> None:
+    def __init__(self, root: Any, *, sees_contents: bool = False) -> None:
+        """With `sees_contents`, a glance also shows a change inside a small container or array."""
+        self._mark = _contents if sees_contents else _identity
         self._slots: list[_Slot] = []
         self._generators: dict[str, _Slot] = {}
         """Where one is, and where None stands, since many are made on first use."""
@@ -190,8 +217,9 @@ class Attributes:
         queue = deque([("data", root, True)])
         while queue and len(seen) < _MOST_OBJECTS:
             path, value, is_settable = queue.popleft()
-            if isinstance(value, FunctionType) and _is_users(value.__module__):
-                self.variables.setdefault(id(value.__globals__), set()).update(_global_names(value.__code__))
+            variables, names = _globals_of(value)
+            if names:
+                self.variables.setdefault(id(variables), set()).update(names)
             for name, child, slot in _children(path, value):
                 # A dict's items count only where the dict itself does, and not deep in a library.
                 counts = is_settable if isinstance(value, dict | list | tuple) else slot is not None
@@ -220,7 +248,7 @@ class Attributes:
         """Each slot's scalar, or the identity of its object. This runs twice for each batch."""
         values = [holder.get(key, _ABSENT) for _, holder, key in self._slots]
         return [
-            value if type(value) in SCALARS or value is _ABSENT else _Opaque(id(value)) for value in values
+            value if type(value) in SCALARS or value is _ABSENT else self._mark(value) for value in values
         ]
 
     def _differing(self, one: list[Any], other: list[Any]) -> list[int]:
@@ -231,7 +259,10 @@ class Attributes:
     def note_draw(self, before: list[Any], after: list[Any]) -> None:
         for index in self._differing(before, after):
             slot = self._slots[index]
-            if isinstance(after[index], _Opaque) and slot.key in slot.holder:
+            old, new = (
+                each.identity if type(each) is _Contents else each for each in (before[index], after[index])
+            )
+            if isinstance(new, _Opaque) and new != old and slot.key in slot.holder:
                 self._caches.add(id(slot.holder))
 
     def changed(self, before: list[Any], now: list[Any]) -> list[str]:
@@ -243,7 +274,7 @@ class Attributes:
             slot.path: _ENCODED_ABSENT if before[index] is _ABSENT else codec.to_bytes(before[index])
             for index in self._differing(before, now)
             for slot in [self._slots[index]]
-            if not isinstance(before[index], _Opaque) and self.can_be_set(slot.path)
+            if not isinstance(before[index], _Opaque | _Contents) and self.can_be_set(slot.path)
         }
 
     def can_be_set(self, path: str) -> bool:
@@ -289,12 +320,26 @@ class Attributes:
                     _set_state(generator, state)
 
 
+def _identity(value: Any) -> _Opaque | _Contents:
+    return _Opaque(id(value))
+
+
+def _contents(value: Any) -> _Opaque | _Contents:
+    digest = 0
+    with suppress(TypeError, RuntimeError):  # What it holds has no hash, or NumPy has no such type.
+        if isinstance(value, Tensor | np.ndarray):
+            digest = zlib.crc32(np.asarray(value).tobytes()) if _is_small(value) else 0
+        elif type(value) in _CONTAINERS and len(value) <= _MOST_ITEMS:
+            digest = hash(tuple(value.items() if isinstance(value, dict) else value))
+    return _Contents(_Opaque(id(value)), digest)
+
+
 def _is_small(value: Any, depth: int = 0) -> bool:
     if isinstance(value, Tensor):
         return type(value) is Tensor and value.is_cpu and value.numel() * value.element_size() <= _MOST_BYTES
     if isinstance(value, np.ndarray | np.generic):
         return value.nbytes <= _MOST_BYTES
-    if type(value) in (list, tuple, deque, dict):
+    if type(value) in _CONTAINERS:
         items = value.values() if isinstance(value, dict) else value
         return (
             depth < 2
@@ -313,6 +358,10 @@ def _encoded(value: Any) -> bytes | None:
         return None
 
 
+def _is_alike(one: Any, other: Any) -> bool:
+    return (one.shape, one.dtype) == (other.shape, other.dtype)
+
+
 def _assign(slot: _Slot, value: Any) -> None:
     """In place where that is possible, since a running generator may hold the same object."""
     present: Any = slot.holder.get(slot.key)
@@ -320,11 +369,13 @@ def _assign(slot: _Slot, value: Any) -> None:
         slot.holder[slot.key] = value
     elif isinstance(present, list):
         present[:] = value
-    elif isinstance(present, dict):
+    elif isinstance(present, dict | set):
         present.clear()
         present.update(value)
-    elif isinstance(present, Tensor) and (present.shape, present.dtype) == (value.shape, value.dtype):
+    elif isinstance(present, Tensor) and _is_alike(present, value):
         present.detach().copy_(value)
+    elif type(present) is np.ndarray and present.flags.writeable and _is_alike(present, value):
+        present[...] = value
     else:
         slot.holder[slot.key] = value
 

@@ -21,7 +21,7 @@ from closeranks.state import codec
 from closeranks.state.data import format1
 from closeranks.state.data.batches import copy_of
 from closeranks.state.data.history import History
-from closeranks.state.data.indexed import IndexedReader
+from closeranks.state.data.indexed import IndexedReader, has_fixed_order
 from closeranks.state.data.origins import Origin
 from closeranks.state.data.parts import Parts, has_state
 from closeranks.state.data.position import Anchor, GlobalPlace, PassStart, Position
@@ -77,7 +77,7 @@ class Cursor:
         self.draws_ahead = bool(held)
         self.held = max(held, 1)
         self._is_first_loop = is_first_loop
-        self.history = History(data, device, self.held)
+        self.history = History(data, device, self.held, sees_contents=self._reads_lazily)
         self.reader: Reader | None = None
         self._first: Loaded | None = None
         self.last: Loaded | None = None
@@ -97,6 +97,14 @@ class Cursor:
             return False
         is_stateful = has_state(data) or (is_stock_loader(data) and has_state(stream))
         return not is_stateful or has_shuffle_buffer(stream)
+
+    @property
+    def _reads_lazily(self) -> bool:
+        """Whether code in this process may keep what it read in earlier steps, as a generator does."""
+        data = self.data
+        if is_stock_loader(data) and not isinstance(data.dataset, IterableDataset):
+            return not has_fixed_order(data)
+        return not getattr(data, "num_workers", 0)
 
     @property
     def depends_on_start(self) -> bool:
@@ -288,6 +296,7 @@ class Cursor:
             position.checksum = self.last.checksum_value()
             position.first_checksum = self._first and self._first.checksum_value()
             position.anchor = reader.anchor()
+            position.order = reader.order
             if isinstance(reader, StatefulReader) and self._is_steerable:
                 position.state = reader.state()
         if (sharding := self.sharding) is not None:

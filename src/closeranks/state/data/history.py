@@ -11,13 +11,19 @@ from closeranks.state.rng import RngState
 
 _Inputs = tuple[RngState, Values, list[Any]]
 _MOST_CHANGES = 4096
+_MOST_BYTES = 8 << 20
 """Older ones are merged, so that a position stays small under a curriculum that changes on every step."""
+
+
+def _size(changes: list[tuple[int, Values]]) -> int:
+    return sum(len(value) for _, values in changes for value in values.values())
 
 
 class History:
     """The cursor tells it of each draw. What changes between two draws is the script's doing."""
 
-    def __init__(self, data: Any, device: torch.device, held: int) -> None:
+    def __init__(self, data: Any, device: torch.device, held: int, *, sees_contents: bool) -> None:
+        self._sees_contents = sees_contents
         self._data = data
         self._device = device
         self._recent: deque[_Inputs] = deque(maxlen=held)
@@ -26,10 +32,11 @@ class History:
         self.begin_pass()
 
     def begin_pass(self) -> None:
-        self.attributes = Attributes(self._data)
+        self.attributes = Attributes(self._data, sees_contents=self._sees_contents)
         self._at_start = self.attributes.values()
         self._glance = self.attributes.glance()
         self._changes: list[tuple[int, Values]] = []
+        self._bytes = 0
         self._recent.clear()
 
     def note_changes(self, drawn: int) -> None:
@@ -38,10 +45,12 @@ class History:
             for path in changed.keys() - self._originals.keys():
                 self._originals[path] = self._at_start.get(path, changed[path])
             self._changes.append((drawn, changed))
-            if len(self._changes) > _MOST_CHANGES:
-                older = self._changes[: _MOST_CHANGES // 2]
+            self._bytes += _size(self._changes[-1:])
+            if len(self._changes) > _MOST_CHANGES or self._bytes > _MOST_BYTES:
+                older = self._changes[: len(self._changes) // 2 + 1]
                 merged = {path: value for _, values in older for path, value in values.items()}
                 self._changes[: len(older)] = [(older[-1][0], merged)]
+                self._bytes = _size(self._changes)
         self._glance = now
 
     def inputs(self) -> _Inputs:
@@ -92,4 +101,5 @@ class History:
 
     def continue_from(self, position: Position) -> None:
         self._changes = list(position.changes)
+        self._bytes = _size(self._changes)
         self._glance = self.attributes.glance()

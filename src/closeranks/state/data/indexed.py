@@ -1,14 +1,17 @@
 """Reads a map-style DataLoader. It finds a place by skipping indices, so the depth hardly matters."""
 
+import zlib
 from collections import deque
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from itertools import islice
 from typing import Any
 
+import numpy as np
+
 from closeranks._compat.loaders import index_attribute
 from closeranks.state.data.parts import Parts
-from closeranks.state.data.position import Anchor
+from closeranks.state.data.position import Anchor, Order
 from closeranks.state.data.reader import PassInputs, Reader, SideRng
 
 _SHUFFLE_AT_ONCE = ("torch.utils.data.", "accelerate.data_loader", "closeranks.")
@@ -28,10 +31,22 @@ class _Indices:
         self._kept = kept
         self._skipped = skipped
         self._count = 0
+        self._checksum = 0
+
+    @property
+    def order(self) -> Order | None:
+        """A sampler that has a `side_rng` is the user's, and may read what the script changes."""
+        return None if self._side_rng is None else Order(self._lead, self._checksum)
 
     def __iter__(self) -> Iterator[Any]:
-        self._items = iter(self._sampler)
+        self._items = iter(self._sampler) if self._side_rng is None else map(self._noted, self._sampler)
         return self._run()
+
+    def _noted(self, item: Any) -> Any:
+        with suppress(TypeError, ValueError):
+            if not (indices := np.asarray(item)).dtype.hasobject:
+                self._checksum = zlib.crc32(indices.tobytes(), self._checksum)
+        return item
 
     def _rng(self) -> AbstractContextManager[None]:
         return (
@@ -67,10 +82,13 @@ class IndexedReader(Reader):
         super().__init__(inputs)
         self._collates_late = False
         self._round = max(self.worker_count, 1)
-        self.has_fixed_order = False
-        """Whether its samplers are known to settle the order as the pass begins."""
+        self._indices: _Indices | None = None
         self.first_checksum: int | None = None
         """Of the pass's first batch, as a `resume` found it."""
+
+    @property
+    def order(self) -> Order | None:
+        return None if self._indices is None else self._indices.order
 
     def open(self) -> None:
         self._open(Anchor(self._round))
@@ -88,12 +106,10 @@ class IndexedReader(Reader):
     def _open(self, anchor: Anchor) -> None:
         settings = self._settings(self.inputs.start.workers, anchor.workers)
         name = index_attribute(self.data)
-        samplers = [part for part in Parts(self.data).all[1:] if part is not self.data.dataset]
-        self.has_fixed_order = all(_iterates_as_known(sampler) for sampler in samplers)
         lead = self.worker_count * self.data.prefetch_factor + 1 if self.worker_count else 1
-        settings[name] = _Indices(
+        self._indices = settings[name] = _Indices(
             settings.get(name, getattr(self.data, name)),
-            None if self.has_fixed_order else self._side_rng,
+            None if has_fixed_order(self.data) else self._side_rng,
             lead,
             kept=self._round,
             skipped=anchor.drawn - self._round,
@@ -110,6 +126,11 @@ class IndexedReader(Reader):
 
     def _begin_round(self) -> None:
         self._add_anchor(Anchor(self.drawn, workers=dict(self.workers)))
+
+
+def has_fixed_order(loader: Any) -> bool:
+    """Whether its samplers are known to settle the order as the pass begins."""
+    return all(_iterates_as_known(part) for part in Parts(loader).all[1:] if part is not loader.dataset)
 
 
 def _iterates_as_known(sampler: Any) -> bool:

@@ -51,6 +51,14 @@ class Anchor(msgspec.Struct, omit_defaults=True, frozen=True):
     workers: dict[int, WorkerState] = {}
 
 
+class Order(msgspec.Struct, array_like=True, frozen=True):
+    """What a sampler of the user's has given in this pass, with what workers have been handed in advance."""
+
+    lead: int
+    """How far the loader asks ahead. Under another, the checksum is of other items."""
+    checksum: int
+
+
 class DrawInputs(msgspec.Struct, array_like=True, frozen=True):
     """What this process held just before it drew a batch."""
 
@@ -110,6 +118,7 @@ class Position(msgspec.Struct, omit_defaults=True):
     first_checksum: int | None = None
     is_checksum_format1: bool = False
     anchor: Anchor | None = None
+    order: Order | None = None
     inputs: list[DrawInputs] = []
     """Of the last batches, oldest first."""
     start_attributes: Values = {}

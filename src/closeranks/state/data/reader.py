@@ -21,7 +21,7 @@ from closeranks._compat.loaders import (
 )
 from closeranks.state.data.attributes import Attributes
 from closeranks.state.data.batches import Checksum, copy_of
-from closeranks.state.data.position import Anchor, PassStart, WorkerState
+from closeranks.state.data.position import Anchor, Order, PassStart, WorkerState
 from closeranks.state.data.shares import Share
 from closeranks.state.data.workers import FromWorker, WorkerHooks, as_if_persistent
 from closeranks.state.rng import RngState, reseed_from
@@ -104,6 +104,10 @@ class Reader:
         self._iterator: Iterator[Any] = iter(())
         self._last_worker = -1
         self._collates_late = self.is_stock and not self.worker_count and not inputs.start.is_format1
+
+    @property
+    def order(self) -> Order | None:
+        return None
 
     def open(self) -> None:
         self._iterate(self._settings(self.inputs.start.workers, {}))

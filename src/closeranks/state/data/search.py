@@ -99,7 +99,8 @@ class _Search:
             self._cursor.unproved = wanted
             return []
         raise ReplayError(
-            f"data= cannot be replayed: batch {wanted.drawn - 1} of pass {wanted.start.number} came out "
+            f"data= cannot be replayed: batch {wanted.drawn - 1} of pass {wanted.start.number}"
+            f"{', or the order of its sampler,' * (wanted.order is not None)} came out "
             "differently this time. It may depend only on the epoch (set_epoch), on seeded random generators "
             "and on attributes that the script sets, or else it needs state_dict and load_state_dict."
         )
@@ -143,7 +144,7 @@ class _Search:
         cursor = self._cursor
         wanted = self._wanted
         reader = cursor.reader
-        if not isinstance(reader, IndexedReader) or reader.worker_count or not reader.has_fixed_order:
+        if not isinstance(reader, IndexedReader) or reader.worker_count or reader.order is not None:
             return False
         if (
             cursor.draws_ahead
@@ -222,6 +223,9 @@ class _Search:
             is_just_loaded = False
             if is_held:
                 batches.append(batch)
+        order = reader and reader.order
+        if order and wanted.order and order.lead == wanted.order.lead and order != wanted.order:
+            return None
         found = format1.fingerprint(batches[-1]) if wanted.is_checksum_format1 else self._last_checksum()
         return batches if found == wanted.checksum else None
 

@@ -5,11 +5,12 @@ Each change touches few samples, so that the last batch before a fault does not 
 
 import sys
 
+import data_settings
 import numpy as np
 import saboteur
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, WeightedRandomSampler
+from torch.utils.data import DataLoader, Dataset, IterableDataset, WeightedRandomSampler
 
 import closeranks as cr
 
@@ -40,7 +41,25 @@ class Samples(Dataset):
         value = self.labels[index] * self.records[index % 100]["weight"] * (1 + self.order[index] % 7)
         for transform in filter(None, [*self._transforms, ERASE]):
             value = transform(index, value)
-        return value + torch.rand(1)
+        return value * (index not in data_settings.MUTED) + torch.rand(1)
+
+
+class Mining:
+    """It reads its table as it goes, ahead of the steps if there are workers."""
+
+    def __init__(self):
+        self.instead = {}
+
+    def __iter__(self):
+        return (self.instead.get(index, index) for index in range(SIZE))
+
+
+class Stream(IterableDataset):
+    def __init__(self):
+        self.skipped = set()
+
+    def __iter__(self):
+        return (torch.full((1,), index / 9) for index in range(SIZE) if index not in self.skipped)
 
 
 def erase_globally(loader):
@@ -55,6 +74,9 @@ CHANGES = {
     "swapped": lambda loader: setattr(loader.dataset, "_transforms", [Erase(14)]),
     "appended": lambda loader: loader.dataset._transforms.append(lambda index, value: value + index),
     "weights": lambda loader: loader.sampler.weights[-40:].mul_(1.01),
+    "module": lambda loader: data_settings.MUTED.append(15),
+    "mining": lambda loader: loader.sampler.instead.update({11: 3, 13: 2}),
+    "stream": lambda loader: loader.dataset.skipped.update({1, 9, 15}),
     "global": erase_globally,
 }
 
@@ -66,7 +88,9 @@ made_early = {name: Samples() for name in list(CHANGES)[::2]}
 seen = {name: [] for name in CHANGES}
 for name, change in CHANGES.items():
     sampler = WeightedRandomSampler(torch.ones(SIZE), 200) if name == "weights" else None
-    loader = DataLoader(made_early.get(name) or Samples(), 2, sampler=sampler, num_workers=WORKERS)
+    sampler = Mining() if name == "mining" else sampler
+    dataset = Stream() if name == "stream" else made_early.get(name) or Samples()
+    loader = DataLoader(dataset, 2, sampler=sampler, num_workers=WORKERS)
     for step in job.steps(10, data=loader, snapshot_every=1):
         with step:
             saboteur.enter(step)

@@ -1,0 +1,3 @@
+"""A module of settings, which changing_data.py changes."""
+
+MUTED = []
