@@ -7,6 +7,7 @@ import json
 import lzma
 import os
 import pickle
+import posix
 import shutil
 import zipfile
 
@@ -128,7 +129,7 @@ def test_the_leftovers_of_an_earlier_run_do_not_hide_a_dead_rank(tmp_path, dumps
 def test_a_pickle_that_names_a_class_is_refused_and_not_run(tmp_path, protocol):
     class Trap:
         def __reduce__(self):
-            return os.mkdir, (str(tmp_path / "ran"),)
+            return posix.mkdir, (str(tmp_path / "ran"),)
 
     (tmp_path / "trace_0").write_bytes(pickle.dumps({"version": "2.10", "entries": [Trap()]}, protocol))
     with pytest.raises(InputError, match=r"refused.*posix\.mkdir"):

@@ -30,6 +30,7 @@ from closeranks.backend.devices import CPU
 from closeranks.state import codec
 from closeranks.state.data.batches import SCALARS, Checksum
 from closeranks.state.data.position import Values
+from closeranks.state.discovery.part import is_trained
 from closeranks.state.rng import state_bytes, state_tensor
 
 _MOST_OBJECTS = 2000
@@ -161,6 +162,14 @@ def _is_model(value: Any) -> bool:
     return isinstance(value, nn.Module) and next(value.parameters(), None) is not None
 
 
+def _is_of_training(value: Any) -> bool:
+    """As a trainer is, whose method may be the collate function."""
+    if isinstance(value, DataLoader | Dataset | Sampler | ModuleType):
+        return False
+    attributes = getattr(value, "__dict__", None)
+    return is_trained(value) or (type(attributes) is dict and any(map(is_trained, attributes.values())))
+
+
 def _not_yet_set(value: Any) -> list[str]:
     """The attributes that it is likely to get: those for which a class of the user's has a default."""
     names = []
@@ -212,13 +221,15 @@ class Attributes:
         self._unmade: dict[str, Any] = {}
         self.variables: dict[int, set[str]] = {}
         """The globals that its functions read, by the id of their dict."""
+        self.objects = {id(root)}
+        """The ids of those that were met on a way that leads through no model and no trainer."""
         seen = {id(root): root}
         known: set[tuple[int, Any]] = set()
         queue = deque([("data", root, True)])
         while queue and len(seen) < _MOST_OBJECTS:
             path, value, is_settable = queue.popleft()
             variables, names = _globals_of(value)
-            if names:
+            if names and id(value) in self.objects:
                 self.variables.setdefault(id(variables), set()).update(names)
             for name, child, slot in _children(path, value):
                 # A dict's items count only where the dict itself does, and not deep in a library.
@@ -232,13 +243,13 @@ class Attributes:
                 if type(child) in SCALARS or id(child) in seen:
                     continue
                 seen[id(child)] = child
+                if id(value) in self.objects and not _is_of_training(child):
+                    self.objects.add(id(child))
                 if not isinstance(child, GENERATORS):
                     queue.append((name, child, counts))
                 else:
                     place = slot or _attribute(name, value, child)
                     self._generators[name] = place or _Slot(name, {name: child}, name)
-        self.objects = {key for key, each in seen.items() if not _is_model(each)}
-        """The ids of those that were met."""
         self._by_path = {slot.path: slot for slot in self._slots}
         self._caches: set[int] = set()
         """Holders in which drawing replaces an object. Their scalars may say which one it is, such as the

@@ -86,9 +86,11 @@ class Capture:
         *,
         with_gradients: bool = True,
         is_to_compare: bool = False,
+        is_left: Callable[[Any], bool] | None = None,
     ) -> None:
         """One that `is_to_compare` takes new arrays by value, since a restored one has another base."""
         self._is_to_compare = is_to_compare
+        self._is_left = is_left
         self.problems: list[str] = []
         self.lost_workers: dict[str, Any] = {}
         """By name, the queues and pools that are at work, and that a newcomer would lack."""
@@ -330,6 +332,8 @@ class Capture:
         if is_transient(value) or id(value) in self._baseline.muted or is_plumbing_hook(value):
             return LEFT
         self._spend(_OBJECT_BYTES)
+        if self._is_left is not None and self._is_left(value):
+            return LEFT
         if isinstance(value, Tensor):
             return self._tensor(value, where)
         if kind is np.ndarray or kind is np.memmap:
@@ -479,7 +483,8 @@ class Capture:
             encoded = [self.value(each, where) for each in arguments]
             return self._object(value, ["plumbing", plumbing.name_of(value), encoded], where)
         is_needed = isinstance(value, values.LostWorker) or plumbing.takes_work(value)
-        if plumbing.takes_work(value) and plumbing.is_served(value) and not self._is_made_again(where):
+        is_new = plumbing.takes_work(value) and value not in self._around.later
+        if is_new and plumbing.is_served(value) and not self._is_made_again(where):
             self.lost_workers[self.name(where)] = value
         return [*SERVICE, self.name(where)] if is_needed else SERVICE
 

@@ -20,7 +20,7 @@ from closeranks.state.discovery.capture import Capture, Surroundings, holder_of
 from closeranks.state.discovery.edits import of_mapping
 from closeranks.state.discovery.loggers import Loggers
 from closeranks.state.discovery.memory import Extent, Memory, spare_host_memory
-from closeranks.state.discovery.part import Part
+from closeranks.state.discovery.part import Part, is_trained
 from closeranks.state.discovery.patches import Patches
 from closeranks.state.discovery.placement import SMALL_BYTES, Bulk, PackedLists, Placement
 from closeranks.state.discovery.recipes import LastStep, is_step
@@ -232,7 +232,7 @@ class Finder:
         with self._surroundings([]) as around:
             baseline = around.baseline
             placement = Placement(around.memory, ())
-            capture = Capture(around, placement, PackedLists(), is_to_compare=True)
+            capture = Capture(around, placement, PackedLists(), is_to_compare=True, is_left=is_trained)
             for change in baseline.changes():
                 if part.holds(change.holder, baseline):
                     capture.add(part.narrowed(change), is_last=True)

@@ -1,11 +1,33 @@
 """Some of the found state, which can go back further than the rest."""
 
 from collections.abc import Container, Mapping
+from itertools import takewhile
 from typing import Any, NamedTuple
+
+from torch import nn
+from torch.optim import Optimizer
 
 from closeranks.state.discovery import facets
 from closeranks.state.discovery.baseline import Baseline, Change
 from closeranks.state.discovery.roots import Globals, Root
+
+_TRAINERS = (
+    "lightning.",
+    "pytorch_lightning.",
+    "transformers.trainer",
+    "accelerate.accelerator",
+    "torchtitan.train",
+)
+
+
+def is_trained(value: Any) -> bool:
+    """No part has these, or what lies in them. A snapshot may have been read straight into their tensors."""
+    kind = type(value)
+    if issubclass(kind, nn.Module):
+        return next(value.parameters(), None) is not None
+    if issubclass(kind, nn.Parameter | Optimizer):
+        return True
+    return any(base.__module__.startswith(_TRAINERS) for base in kind.__mro__)
 
 
 class Part(NamedTuple):
@@ -22,7 +44,10 @@ class Part(NamedTuple):
         if isinstance(holder, Root):
             return holder.name == "data" or self.names_in(holder) is not None
         owners = [holder, *(route.holder for route in baseline.path_to(holder))]
-        return not isinstance(holder, facets.GENERATORS) and any(id(each) in self.objects for each in owners)
+        if isinstance(holder, facets.GENERATORS) or not any(id(each) in self.objects for each in owners):
+            return False
+        inner = takewhile(lambda each: id(each) not in self.objects, [holder, *owners[:0:-1]])
+        return not any(map(is_trained, inner))
 
     def narrowed(self, change: Change) -> Change:
         if (names := self.names_in(change.holder)) is None:
