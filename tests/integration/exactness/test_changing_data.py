@@ -7,7 +7,7 @@ import pytest
 from tests.support.harness import kill, launch
 
 SCRIPT = Path(__file__).parent / "scripts" / "changing_data.py"
-CHANGES = "labels order record swapped appended weights module mining stream global"
+CHANGES = "labels order record swapped appended weights module mining stream trainer global"
 
 
 @pytest.mark.parametrize("workers", [0, 1])

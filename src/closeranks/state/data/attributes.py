@@ -11,7 +11,7 @@ import struct
 import sys
 import zlib
 from collections import deque
-from collections.abc import Iterable, Iterator, MutableMapping
+from collections.abc import Collection, Iterable, Iterator, MutableMapping
 from contextlib import suppress
 from functools import cache, partial
 from itertools import chain
@@ -170,6 +170,19 @@ def _is_of_training(value: Any) -> bool:
     return is_trained(value) or (type(attributes) is dict and any(map(is_trained, attributes.values())))
 
 
+def _attributes_read_by(method: MethodType) -> set[str]:
+    """The names in its code, and in that of the user's other methods that it may call."""
+    names: set[str] = set()
+    functions = [method.__func__]
+    for function in functions:
+        if isinstance(function, FunctionType) and _is_users(function.__module__):
+            for instruction in ("LOAD_ATTR", "LOAD_METHOD"):
+                fresh = set(_names_in(function.__code__, instruction)) - names
+                names |= fresh
+                functions += [getattr(type(method.__self__), name, method) for name in fresh]
+    return names
+
+
 def _not_yet_set(value: Any) -> list[str]:
     """The attributes that it is likely to get: those for which a class of the user's has a default."""
     names = []
@@ -220,7 +233,7 @@ class Attributes:
         """Where one is, and where None stands, since many are made on first use."""
         self._unmade: dict[str, Any] = {}
         self.variables: dict[int, set[str]] = {}
-        """The globals that its functions read, by the id of their dict."""
+        """The globals and the trainers' attributes that its functions read; see `Part`."""
         self.objects = {id(root)}
         """The ids of those that were met on a way that leads through no model and no trainer."""
         seen = {id(root): root}
@@ -231,6 +244,8 @@ class Attributes:
             variables, names = _globals_of(value)
             if names and id(value) in self.objects:
                 self.variables.setdefault(id(variables), set()).update(names)
+            if isinstance(value, MethodType) and id(value) in self.objects:
+                self._add_what_it_reads(value)
             for name, child, slot in _children(path, value):
                 # A dict's items count only where the dict itself does, and not deep in a library.
                 counts = is_settable if isinstance(value, dict | list | tuple) else slot is not None
@@ -254,6 +269,15 @@ class Attributes:
         self._caches: set[int] = set()
         """Holders in which drawing replaces an object. Their scalars may say which one it is, such as the
         number of the shard that is loaded, and so must not be set alone."""
+
+    def _add_what_it_reads(self, method: MethodType) -> None:
+        """Of its object, if that is a trainer and so does not count as a whole."""
+        owner = method.__self__
+        if _is_of_training(owner) and not isinstance(owner, nn.Module | Collection):
+            names = _attributes_read_by(method)
+            self.variables.setdefault(id(owner), set()).update(names)
+            parts = map(vars(owner).get, names & vars(owner).keys())
+            self.objects.update(id(each) for each in parts if not _is_of_training(each))
 
     def glance(self) -> list[Any]:
         """Each slot's scalar, or the identity of its object. This runs twice for each batch."""

@@ -34,15 +34,17 @@ class Part(NamedTuple):
     objects: Container[int]
     """The ids of those that belong to it, with all that the baseline first reached through them."""
     variables: Mapping[int, Container[str]]
-    """By the id of a module's globals, the names among them that belong to it."""
+    """By the id of a module's globals or of a trainer, the names among theirs that belong to it."""
 
     def names_in(self, holder: Any) -> Container[str] | None:
-        return self.variables.get(id(holder.variables)) if isinstance(holder, Globals) else None
+        return self.variables.get(id(holder.variables if isinstance(holder, Globals) else holder))
 
     def holds(self, holder: Any, baseline: Baseline) -> bool:
         """A generator has a history of its own, and so is left out."""
+        if self.names_in(holder) is not None:
+            return True
         if isinstance(holder, Root):
-            return holder.name == "data" or self.names_in(holder) is not None
+            return holder.name == "data"
         owners = [holder, *(route.holder for route in baseline.path_to(holder))]
         if isinstance(holder, facets.GENERATORS) or not any(id(each) in self.objects for each in owners):
             return False
@@ -50,7 +52,7 @@ class Part(NamedTuple):
         return not any(map(is_trained, inner))
 
     def narrowed(self, change: Change) -> Change:
-        if (names := self.names_in(change.holder)) is None:
+        if (names := self.names_in(change.holder)) is None or change.facet.shape is not facets.Shape.NAMES:
             return change
         before, now = ({key: each[key] for key in each if key in names} for each in change[2:])
         return change._replace(before=before, now=now)

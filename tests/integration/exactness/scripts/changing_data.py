@@ -62,6 +62,18 @@ class Stream(IterableDataset):
         return (torch.full((1,), index / 9) for index in range(SIZE) if index not in self.skipped)
 
 
+class Trainer:
+    def __init__(self, model):
+        self.model = model
+        self.transform = Erase(SIZE)
+
+    def collate(self, samples):
+        return self.augment(torch.stack(samples))
+
+    def augment(self, batch):
+        return self.transform(int(batch[0]), batch)
+
+
 def erase_globally(loader):
     global ERASE
     ERASE = Erase(14)
@@ -77,6 +89,7 @@ CHANGES = {
     "module": lambda loader: data_settings.MUTED.append(15),
     "mining": lambda loader: loader.sampler.instead.update({11: 3, 13: 2}),
     "stream": lambda loader: loader.dataset.skipped.update({1, 9, 15}),
+    "trainer": lambda loader: setattr(loader.collate_fn.__self__, "transform", Erase(7)),
     "global": erase_globally,
 }
 
@@ -84,13 +97,15 @@ job = cr.init()
 saboteur.seed(job.rank)
 model = cr.replicate(nn.Linear(1, 1), groups=job.groups)
 optimizer = torch.optim.Adam(model.parameters())
+trainer = Trainer(model)
 made_early = {name: Samples() for name in list(CHANGES)[::2]}
 seen = {name: [] for name in CHANGES}
 for name, change in CHANGES.items():
     sampler = WeightedRandomSampler(torch.ones(SIZE), 200) if name == "weights" else None
     sampler = Mining() if name == "mining" else sampler
     dataset = Stream() if name == "stream" else made_early.get(name) or Samples()
-    loader = DataLoader(dataset, 2, sampler=sampler, num_workers=WORKERS)
+    collate = trainer.collate if name == "trainer" else None
+    loader = DataLoader(dataset, 2, sampler=sampler, collate_fn=collate, num_workers=WORKERS)
     for step in job.steps(10, data=loader, snapshot_every=1):
         with step:
             saboteur.enter(step)
