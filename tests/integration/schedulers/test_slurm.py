@@ -111,7 +111,8 @@ def test_the_time_limit_ends_in_a_checkpoint_and_the_requeued_job_resumes(slurm,
         (saved,) = (tmp_path / "checkpoints").glob("step-*")
         (job.folder / "log").unlink()
 
-        job.update("TimeLimit=30", "StartTime=now")
+        # Slurm would wait two minutes. A node refuses the job within the second in which it last ended it.
+        job.update("TimeLimit=30", "StartTime=now+2")
         wait_until(lambda: job.log("held"), "the requeued job")
         assert job.finish() == calm("fsdp")
         assert min(entry.step for entry in job.log("committed")) == int(saved.name.removeprefix("step-")) >= 5
