@@ -73,6 +73,10 @@ def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:
     return dict(module._buffers)
 
 
+def submodules_of(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
 def scripted_members(module: Any) -> dict[str, Any]:
     """A TorchScript module keeps them in C++. Lists and dicts are left out, since each read copies them."""
     names = [

@@ -73,6 +73,11 @@ def seed_of(iterator: Any) -> int | None:
     return getattr(iterator, "_base_seed", None)
 
 
+def stream_under(iterator: Any) -> Any:
+    """What the data set's `__iter__` returned, if this is the iterator of a loader with no workers."""
+    return getattr(getattr(iterator, "_dataset_fetcher", None), "dataset_iter", iterator)
+
+
 def kept_iterator(loader: Any) -> Any:
     return loader._iterator
 

@@ -4,10 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.harness import kill, launch
+from tests.support.harness import kill, launch, launch_to_failure
 
 SCRIPT = Path(__file__).parent / "scripts" / "changing_data.py"
 CHANGES = "labels order record swapped appended weights module mining stream trainer global"
+CHANGES += " rebound unread behind model_object model_layer model_number"
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -20,3 +21,8 @@ def test_each_way_of_changing_it(workers, tmp_path):
         ).results()
         == calm.results()
     )
+
+
+def test_a_buffer_that_no_reading_makes_again_is_named(tmp_path):
+    run = launch_to_failure(tmp_path, SCRIPT, 0, "both", ranks=2, faults=[kill(1, "both", 5)])
+    assert "had kept some of it from before: `buffer` in Documents.__iter__" in run.output

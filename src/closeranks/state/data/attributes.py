@@ -11,10 +11,9 @@ import struct
 import sys
 import zlib
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator, MutableMapping
+from collections.abc import Iterable, Iterator, MutableMapping
 from contextlib import suppress
 from functools import cache, partial
-from itertools import chain
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -24,13 +23,15 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, Sampler
 
+from closeranks._compat.internals import submodules_of
 from closeranks._compat.loaders import LAST_SEED
 from closeranks._util.imports import is_library
 from closeranks.backend.devices import CPU
 from closeranks.state import codec
 from closeranks.state.data.batches import SCALARS, Checksum
 from closeranks.state.data.position import Values
-from closeranks.state.discovery.part import is_trained
+from closeranks.state.discovery.liveness import nested_code
+from closeranks.state.discovery.part import is_model, is_trained
 from closeranks.state.rng import state_bytes, state_tensor
 
 _MOST_OBJECTS = 2000
@@ -104,9 +105,8 @@ def _is_users(module: str | None) -> bool:
 
 @cache
 def _names_in(code: CodeType, instruction: str) -> list[str]:
-    names = [step.argval for step in dis.get_instructions(code) if step.opname == instruction]
-    inner = (_names_in(each, instruction) for each in code.co_consts if isinstance(each, CodeType))
-    return list(dict.fromkeys(chain(names, *inner)))
+    steps = (step for each in (code, *nested_code(code)) for step in dis.get_instructions(each))
+    return list(dict.fromkeys(step.argval for step in steps if step.opname == instruction))
 
 
 def _globals_of(value: Any) -> tuple[dict[str, Any], list[str]]:
@@ -158,10 +158,6 @@ def _children(path: str, value: Any) -> Iterator[tuple[str, Any, _Slot | None]]:
         yield from _attributes(path, value)
 
 
-def _is_model(value: Any) -> bool:
-    return isinstance(value, nn.Module) and next(value.parameters(), None) is not None
-
-
 def _is_of_training(value: Any) -> bool:
     """As a trainer is, whose method may be the collate function."""
     if isinstance(value, DataLoader | Dataset | Sampler | ModuleType):
@@ -198,7 +194,7 @@ def _not_yet_set(value: Any) -> list[str]:
 
 def _attributes(path: str, value: Any) -> Iterator[tuple[str, Any, _Slot | None]]:
     module = type(value).__module__
-    if _is_model(value) or module.startswith(("closeranks.", "logging", "threading", "multiprocessing")):
+    if is_model(value) or module.startswith(("closeranks.", "logging", "threading", "multiprocessing")):
         return
     is_own = _is_users(module) or isinstance(value, argparse.Namespace | SimpleNamespace)
     has_settings = isinstance(value, Sampler | Dataset | nn.Module)
@@ -271,12 +267,18 @@ class Attributes:
         number of the shard that is loaded, and so must not be set alone."""
 
     def _add_what_it_reads(self, method: MethodType) -> None:
-        """Of its object, if that is a trainer and so does not count as a whole."""
+        """Of its object, if that is a trainer or a model and so does not count as a whole."""
         owner = method.__self__
-        if _is_of_training(owner) and not isinstance(owner, nn.Module | Collection):
-            names = _attributes_read_by(method)
-            self.variables.setdefault(id(owner), set()).update(names)
-            parts = map(vars(owner).get, names & vars(owner).keys())
+        if not _is_of_training(owner) or isinstance(owner, dict | list):
+            return
+        names = _attributes_read_by(method)
+        holders: list[tuple[Any, dict[str, Any]]] = [(owner, vars(owner))]
+        if isinstance(owner, nn.Module):
+            holders.append((submodules_of(owner), submodules_of(owner)))
+        for holder, members in holders:
+            own = {name for name in names if not is_trained(members.get(name))}
+            self.variables.setdefault(id(holder), set()).update(own)
+            parts = map(members.get, own & members.keys())
             self.objects.update(id(each) for each in parts if not _is_of_training(each))
 
     def glance(self) -> list[Any]:

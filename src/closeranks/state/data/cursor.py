@@ -115,6 +115,12 @@ class Cursor:
         return is_torchdata_loader(data) and bool(data.num_workers)
 
     @property
+    def is_stream_here(self) -> bool:
+        """Whether a generator or an iterator in this process may keep samples from earlier steps."""
+        is_plain = isinstance(self.data, Sequence | torch.Tensor | np.ndarray)
+        return self._reads_lazily and not self.depends_on_start and not is_plain
+
+    @property
     def global_holder(self) -> Any:
         """The stream in this process that can say its place at any world size, if there is one."""
         has_workers = bool(getattr(self.data, "num_workers", 0))
@@ -198,7 +204,7 @@ class Cursor:
             generators=self.history.attributes.generators(),
             loader_generators=self.parts.generator_states() if start.is_format1 else [],
         )
-        if self.origin is not None and self.depends_on_start:
+        if self.origin is not None and (self.depends_on_start or self.is_stream_here):
             self.origin.note(self.history.attributes)
         self._open(None)
 
@@ -297,6 +303,8 @@ class Cursor:
             position.first_checksum = self._first and self._first.checksum_value()
             position.anchor = reader.anchor()
             position.order = reader.order
+            if self.is_stream_here and reader.drawn == self.drawn:
+                position.variables = reader.variables()
             if isinstance(reader, StatefulReader) and self._is_steerable:
                 position.state = reader.state()
         if (sharding := self.sharding) is not None:

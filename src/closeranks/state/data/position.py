@@ -119,6 +119,8 @@ class Position(msgspec.Struct, omit_defaults=True):
     is_checksum_format1: bool = False
     anchor: Anchor | None = None
     order: Order | None = None
+    variables: dict[str, int] = {}
+    """Checksums of what a stream in this process holds while it runs."""
     inputs: list[DrawInputs] = []
     """Of the last batches, oldest first."""
     start_attributes: Values = {}

@@ -18,11 +18,13 @@ from closeranks._compat.loaders import (
     pin_memory,
     stop_persistent_workers,
     stop_workers,
+    stream_under,
 )
 from closeranks.state.data.attributes import Attributes
 from closeranks.state.data.batches import Checksum, copy_of
 from closeranks.state.data.position import Anchor, Order, PassStart, WorkerState
 from closeranks.state.data.shares import Share
+from closeranks.state.data.stream_variables import variables_of
 from closeranks.state.data.workers import FromWorker, WorkerHooks, as_if_persistent
 from closeranks.state.rng import RngState, reseed_from
 
@@ -108,6 +110,10 @@ class Reader:
     @property
     def order(self) -> Order | None:
         return None
+
+    def variables(self) -> dict[str, int]:
+        """Of a stream in this process. Only one that has been read from the start of its pass has them."""
+        return variables_of(stream_under(self._iterator), Attributes(self.data).objects)
 
     def open(self) -> None:
         self._iterate(self._settings(self.inputs.start.workers, {}))

@@ -11,6 +11,7 @@ from closeranks.state import codec
 from closeranks.state.data import format1
 from closeranks.state.data.cursor import END, Cursor
 from closeranks.state.data.indexed import IndexedReader
+from closeranks.state.data.origins import Origin
 from closeranks.state.data.position import Anchor, Position, ReplayError
 from closeranks.state.data.reader import Loaded, Reader
 from closeranks.state.data.stateful import StatefulReader
@@ -39,6 +40,8 @@ class _Search:
         self._wanted = wanted
         self._restore_others = restore
         self._first_held = max(wanted.drawn - cursor.held, 0)
+        self._spoilt: list[str] = []
+        """The variables of a stream that came out otherwise, although its last batch was right."""
 
     def run(self) -> list[Any]:
         cursor = self._cursor
@@ -98,6 +101,13 @@ class _Search:
             self._cursor.begin_again(wanted, Anchor(1, state=wanted.state), _nothing)
             self._cursor.unproved = wanted
             return []
+        if self._spoilt:
+            raise ReplayError(
+                f"data= cannot be replayed: the loop has changed what the stream reads in pass "
+                f"{wanted.start.number}, and the stream had kept some of it from before: "
+                f"{self._spoilt[0].partition(' ')[2]}. Change it between two passes, or give the stream a "
+                "state_dict that holds what it keeps."
+            )
         raise ReplayError(
             f"data= cannot be replayed: batch {wanted.drawn - 1} of pass {wanted.start.number}"
             f"{', or the order of its sampler,' * (wanted.order is not None)} came out "
@@ -107,6 +117,8 @@ class _Search:
 
     def _search_from_origin(self) -> list[Any] | None:
         cursor = self._cursor
+        if cursor.origin is not None and cursor.is_stream_here:
+            return self._search_in_stream(cursor.origin)
         if cursor.origin is not None and cursor.depends_on_start:
             with cursor.origin.rewinding(cursor.data) as rewind:
                 if rewind is None:
@@ -125,6 +137,49 @@ class _Search:
                     return []
             self._restore()  # With no workers, the last batch may need what the script has changed.
         return self._try(self._ways())
+
+    def _search_in_stream(self, origin: Origin) -> list[Any] | None:
+        """It is read from the data as it is now, and failing that as it was when the pass began."""
+        data = self._cursor.data
+
+        def from_present() -> list[Any] | None:
+            return self._try(self._ways())
+
+        def from_origin() -> list[Any] | None:
+            with origin.rewinding(data) as rewind:
+                _, prepare = next(way for way in self._ways() if way[0] is None)
+                return None if rewind is None else self._try([(None, partial(_both, rewind, prepare))])
+
+        for read in (from_present, from_origin):
+            if (batches := read()) is None:
+                self._restore()
+                continue
+            if not (once := self._other_variables()):
+                return batches
+            with origin.rewinding(data) as rewind:
+                if rewind is None:  # Then it is the process that differs, or an edited script.
+                    return batches
+            self._restore()
+            batches = read()
+            twice = self._other_variables()
+            # One that never comes out alike, as a clock, proves nothing.
+            self._spoilt = [name for name in once if once[name] == twice.get(name)]
+            if not self._spoilt:
+                return batches
+        return None
+
+    def _other_variables(self) -> dict[str, int]:
+        """Those of the stream that are not as they were. If there are any, the boundary has been restored."""
+        wanted = self._wanted.variables
+
+        def differing() -> dict[str, int]:
+            now = self._cursor.reader.variables() if wanted and self._cursor.reader else {}
+            return {name: each for name, each in now.items() if wanted.get(name, each) != each}
+
+        if not differing():
+            return {}
+        self._restore()  # A variable may refer to what the last step has changed.
+        return differing()
 
     def _try(self, ways: Iterable[tuple[Anchor | None, _Preparation]]) -> list[Any] | None:
         for anchor, prepare in ways:

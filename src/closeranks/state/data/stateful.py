@@ -26,11 +26,15 @@ class StatefulReader(Reader):
         self._holder = holder
         self._anchors_every_batch = anchors_every_batch
         self._next_anchor_at = 0.0
+        self._is_resumed = False
         self._pending: bytes | None = None
         """The state that was loaded. The holder may not report it until it has been drawn from."""
 
     def state(self) -> bytes:
         return self._pending or codec.to_bytes(self._holder.state_dict())
+
+    def variables(self) -> dict[str, int]:
+        return {} if self._is_resumed else super().variables()
 
     def here(self, state: bytes) -> Anchor:
         return Anchor(
@@ -41,6 +45,7 @@ class StatefulReader(Reader):
         assert anchor.state is not None
         self._holder.load_state_dict(codec.from_bytes(anchor.state, self.inputs.device))
         self._pending = anchor.state
+        self._is_resumed = True
         self._iterate(self._settings(anchor.workers, {}))
         self.inputs.attributes.restore_generators(anchor.generators)
         self._side_rng.state = anchor.side_rng

@@ -20,11 +20,15 @@ _TRAINERS = (
 )
 
 
+def is_model(value: Any) -> bool:
+    return issubclass(type(value), nn.Module) and next(value.parameters(), None) is not None
+
+
 def is_trained(value: Any) -> bool:
     """No part has these, or what lies in them. A snapshot may have been read straight into their tensors."""
     kind = type(value)
     if issubclass(kind, nn.Module):
-        return next(value.parameters(), None) is not None
+        return is_model(value)
     if issubclass(kind, nn.Parameter | Optimizer):
         return True
     return any(base.__module__.startswith(_TRAINERS) for base in kind.__mro__)
@@ -34,7 +38,7 @@ class Part(NamedTuple):
     objects: Container[int]
     """The ids of those that belong to it, with all that the baseline first reached through them."""
     variables: Mapping[int, Container[str]]
-    """By the id of a module's globals or of a trainer, the names among theirs that belong to it."""
+    """By the id of a module's globals, a trainer or a model, the names among theirs that belong to it."""
 
     def names_in(self, holder: Any) -> Container[str] | None:
         return self.variables.get(id(holder.variables if isinstance(holder, Globals) else holder))
@@ -52,7 +56,8 @@ class Part(NamedTuple):
         return not any(map(is_trained, inner))
 
     def narrowed(self, change: Change) -> Change:
-        if (names := self.names_in(change.holder)) is None or change.facet.shape is not facets.Shape.NAMES:
+        has_names = change.facet.shape in (facets.Shape.NAMES, facets.Shape.MAPPING)
+        if (names := self.names_in(change.holder)) is None or not has_names:
             return change
         before, now = ({key: each[key] for key in each if key in names} for each in change[2:])
         return change._replace(before=before, now=now)

@@ -4,6 +4,7 @@ Each change touches few samples, so that the last batch before a fault does not 
 """
 
 import sys
+import time
 
 import data_settings
 import numpy as np
@@ -62,6 +63,38 @@ class Stream(IterableDataset):
         return (torch.full((1,), index / 9) for index in range(SIZE) if index not in self.skipped)
 
 
+class Documents(IterableDataset):
+    """It keeps the list that it began with, and so many of its items as `ahead` says."""
+
+    def __init__(self, ahead):
+        self.ahead = ahead
+        self.values = [index / 9 for index in range(SIZE)]
+
+    def __iter__(self):
+        began = time.monotonic()
+        buffer = []
+        for value in self.values:
+            buffer.append(value)
+            if len(buffer) > self.ahead and time.monotonic() > began:
+                yield torch.full((1,), buffer.pop(0))
+
+
+class Net(nn.Linear):
+    def __init__(self):
+        super().__init__(1, 1)
+        self.clip = nn.Identity()
+        self.last = nn.Linear(1, 1)
+        self.transform = Erase(SIZE)
+        self.most = 99
+
+    def forward(self, batch):
+        return self.last(super().forward(batch))
+
+    def collate(self, samples):
+        batch = self.clip(torch.stack(samples)).clamp(max=self.most)
+        return self.transform(int(batch[0]), batch)
+
+
 class Trainer:
     def __init__(self, model):
         self.model = model
@@ -79,6 +112,14 @@ def erase_globally(loader):
     ERASE = Erase(14)
 
 
+def rebind(loader):
+    loader.dataset.values = [*loader.dataset.values[:14], *range(SIZE - 14)]
+
+
+def blank(first):
+    return lambda loader: loader.dataset.values.__setitem__(slice(first, first + 2), [0.0, 0.0])
+
+
 CHANGES = {
     "labels": lambda loader: loader.dataset.labels[14::3].zero_(),
     "order": lambda loader: np.random.shuffle(loader.dataset.order[2:]),
@@ -91,20 +132,31 @@ CHANGES = {
     "stream": lambda loader: loader.dataset.skipped.update({1, 9, 15}),
     "trainer": lambda loader: setattr(loader.collate_fn.__self__, "transform", Erase(7)),
     "global": erase_globally,
+    "rebound": rebind,
+    "unread": blank(17),
+    "behind": blank(14),
+    "model_object": lambda loader: setattr(net, "transform", Erase(7)),
+    "model_layer": lambda loader: setattr(net, "clip", nn.Hardtanh(-1, 7)),
+    "model_number": lambda loader: setattr(net, "most", 6),
 }
+AHEAD = {"rebound": 0, "unread": 4, "behind": 8, "both": 8}
+if sys.argv[2:] == ["both"]:  # One item is changed in the buffer, and one before it gets there.
+    CHANGES = {"both": blank(15)}
 
 job = cr.init()
 saboteur.seed(job.rank)
-model = cr.replicate(nn.Linear(1, 1), groups=job.groups)
+net = Net()
+model = cr.replicate(net, groups=job.groups)
 optimizer = torch.optim.Adam(model.parameters())
 trainer = Trainer(model)
 made_early = {name: Samples() for name in list(CHANGES)[::2]}
+made_early |= {name: Documents(ahead) for name, ahead in AHEAD.items()}
 seen = {name: [] for name in CHANGES}
 for name, change in CHANGES.items():
     sampler = WeightedRandomSampler(torch.ones(SIZE), 200) if name == "weights" else None
     sampler = Mining() if name == "mining" else sampler
     dataset = Stream() if name == "stream" else made_early.get(name) or Samples()
-    collate = trainer.collate if name == "trainer" else None
+    collate = {"trainer": trainer.collate, "model": net.collate}.get(name.partition("_")[0])
     loader = DataLoader(dataset, 2, sampler=sampler, collate_fn=collate, num_workers=WORKERS)
     for step in job.steps(10, data=loader, snapshot_every=1):
         with step:
@@ -116,4 +168,5 @@ for name, change in CHANGES.items():
             optimizer.step()
             if step.index == 3:
                 change(loader)
-saboteur.finish(job, {"model": model}, **seen)
+    net.clip, net.transform, net.most = nn.Identity(), Erase(SIZE), 99
+saboteur.finish(job, {"model": model}, layers=[name for name, _ in net.named_children()], **seen)
