@@ -45,6 +45,7 @@ from closeranks.launcher.monitor.monitor import Monitor
 from closeranks.launcher.process import Process
 from closeranks.launcher.program import PinnedProgram
 from closeranks.launcher.rescue import Rescue
+from closeranks.launcher.shutdown import GRACE_SECONDS, stop_workers
 from closeranks.launcher.tasks import background, until
 from closeranks.launcher.worker_env import Placement, seat_variables
 from closeranks.launcher.workers import Workers
@@ -96,10 +97,6 @@ _EXIT_SECONDS = 30.0
 _LONGEST_GAP = 0.1
 """No more counts between two probes: a scheduler that suspends a job stops the agent too."""
 _SAVE_RINGS_SECONDS = 10.0
-_GRACE_SECONDS = 5.0
-_LONG_GRACE_SECONDS = 30.0
-"""As torchrun's, for a worker that handles SIGTERM or may be saving its results."""
-_PAUSED_GRACE_SECONDS = 600.0
 
 
 class Agent:
@@ -511,7 +508,7 @@ class Agent:
             for process in workers.seated():
                 process.tell(Fence(self.host.term + 1, end.fault))
                 process.tell(Release(self.host.term + 1))
-            await until(lambda: not workers.seated() or self._signals, _GRACE_SECONDS * 2)
+            await until(lambda: not workers.seated() or self._signals, GRACE_SECONDS * 2)
         elif end.exit_code and not self._signals:
             await workers.ask_for_evidence()
         if end.fault is not None:
@@ -519,26 +516,4 @@ class Agent:
             self.share_evidence(self.host.term + 1, self._take_evidence(), end.fault)
             if not self.host.enlisted:
                 self.narrator.diagnose_torch_dumps(self._endings)
-        await self._stop_workers(self._signals[0] if self._signals else signal.SIGTERM)
-
-    async def _stop_workers(self, number: int) -> None:
-        workers, signals_before = self.workers, len(self._signals)
-        stopping = workers.seated()
-        for process in stopping:
-            process.ending = Ending(cause="stopped", detail="the launcher ended it")
-            workers.signal(process, number)
-
-        def is_over() -> bool:
-            is_hopeless = self._signals == [signal.SIGTERM] and self._rescue.is_left_to_agent(stopping)
-            return not workers.alive or len(self._signals) > signals_before or is_hopeless
-
-        await until(is_over, _LONG_GRACE_SECONDS if self._signals == [signal.SIGTERM] else _GRACE_SECONDS)
-        if self._signals == [signal.SIGTERM]:
-            await until(
-                lambda: is_over() or not any(process.paused for process in workers.alive.values()),
-                _PAUSED_GRACE_SECONDS,
-            )
-        if self._rescue.is_pending:  # Their snapshots are about to be read.
-            for process in stopping:
-                if process.number in workers.alive:
-                    workers.kill(process)
+        await stop_workers(workers, self._signals, self._rescue)

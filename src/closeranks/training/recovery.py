@@ -27,6 +27,7 @@ from closeranks.snapshot.mirror import Mirror, buddies_of
 from closeranks.snapshot.schema import DamagedSnapshotError
 from closeranks.snapshot.store import SnapshotStore
 from closeranks.state import UnrestorableError
+from closeranks.state.data.feed import Feed
 from closeranks.state.data.position import ReplayError
 from closeranks.state.discovery.background import background
 from closeranks.state.protected import SmallState
@@ -105,10 +106,8 @@ class Recovery:
 
     def vote(self, kind: VoteKind, flags: int = 0, attempt: int = 0) -> int:
         """Returns everyone's flags once all have cast the same vote. Raises `FaultError` if the term ends."""
-        feed = self._loop.state.feed
-        if kind not in (VoteKind.COMMIT, VoteKind.CLOSE):
-            feed = None
-        ballot = Ballot(kind, self._loop.index, attempt, None if feed is None else feed.agreement)
+        feed = self._loop.state.feed if kind in (VoteKind.COMMIT, VoteKind.CLOSE) else None
+        ballot = self._ballot(kind, attempt, feed)
         recorder = self._registry.recorder
         self._registry.check()
         token = recorder.begin(self._votes, COMMIT)
@@ -125,10 +124,12 @@ class Recovery:
         return agreed
 
     def announce(self, attempt: int) -> None:
-        feed = self._loop.state.feed
-        ballot = Ballot(VoteKind.ENTER, self._loop.index, attempt, None if feed is None else feed.agreement)
+        ballot = self._ballot(VoteKind.ENTER, attempt, self._loop.state.feed)
         with suppress(FaultError):  # The step will meet it.
             announce(self.sockets, self.rank, self.world_size, ballot)
+
+    def _ballot(self, kind: VoteKind, attempt: int, feed: Feed | None) -> Ballot:
+        return Ballot(kind, self._loop.index, attempt, None if feed is None else feed.agreement)
 
     def poll(self, bits: int) -> int:
         return self.vote(VoteKind.SNAPSHOT, bits)

@@ -21,7 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from closeranks._compat import cpython, dtensors, internals
 from closeranks.state import codec
-from closeranks.state.data.attributes import GENERATORS
+from closeranks.state.data.generators import GENERATORS
 from closeranks.state.discovery import (
     edits,
     facets,
