@@ -8,7 +8,7 @@ from tests.support.harness import kill, launch, launch_to_failure
 
 SCRIPT = Path(__file__).parent / "scripts" / "changing_data.py"
 CHANGES = "labels order record swapped appended weights module mining stream trainer global"
-CHANGES += " rebound unread behind model_object model_layer model_number"
+CHANGES += " rebound unread behind model_object model_layer model_number teacher rate mixture"
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -17,7 +17,7 @@ def test_each_way_of_changing_it(workers, tmp_path):
     calm = launch(tmp_path / "calm", SCRIPT, workers, ranks=2, spares=0)
     assert (
         launch(
-            tmp_path / "rough", SCRIPT, workers, ranks=2, faults=faults, flags=["--max-restarts=20"]
+            tmp_path / "rough", SCRIPT, workers, ranks=2, faults=faults, flags=["--max-restarts=30"]
         ).results()
         == calm.results()
     )

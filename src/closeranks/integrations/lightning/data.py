@@ -104,6 +104,8 @@ class Loaders(Feed):
         count = len(self._feeds)
         self._substitute(combined, [self._stand_in(loader) for loader in combined.flattened])
         self._training = self._feeds[count:]
+        for feed in self._training:
+            feed.cursor.may_begin_early = True
         if self._origin_for is not None:
             self.keep_origins(self._origin_for)
 

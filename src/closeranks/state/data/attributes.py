@@ -15,20 +15,33 @@ import numpy as np
 from torch import Tensor, nn
 
 from closeranks._compat.internals import submodules_of
-from closeranks.backend.devices import CPU
 from closeranks.state import codec
 from closeranks.state.data.batches import SCALARS, Checksum
 from closeranks.state.data.generators import GENERATORS, is_seeded, set_state, state_of
 from closeranks.state.data.position import Values
-from closeranks.state.data.reach import Slot, attributes_read_by, children, globals_of, is_of_training
+from closeranks.state.data.reach import (
+    Slot,
+    attributes_read_by,
+    children,
+    globals_of,
+    is_of_training,
+    is_users_method,
+    leads_to_training,
+    users_call_of,
+)
+from closeranks.state.data.small_values import (
+    ABSENT,
+    ENCODED_ABSENT,
+    MOST_ITEMS,
+    encoded,
+    is_container,
+    is_small,
+    restore,
+)
 from closeranks.state.discovery.part import is_trained
 
 _MOST_OBJECTS = 2000
-_MOST_ITEMS = 1024
-_MOST_BYTES = 1 << 16
-_CONTAINERS = (list, tuple, deque, dict, set)
-_ABSENT = object()
-_ENCODED_ABSENT = b""
+_MOST_NESTED = 256
 
 
 class _Opaque(int):
@@ -46,7 +59,7 @@ def _attribute(path: str, owner: Any, child: Any) -> Slot | None:
     """Where `owner` holds this child, if that is in an attribute."""
     attributes = getattr(owner, "__dict__", None)
     key = path.rpartition(".")[2]
-    is_there = type(attributes) is dict and attributes.get(key, _ABSENT) is child
+    is_there = type(attributes) is dict and attributes.get(key, ABSENT) is child
     return Slot(path, vars(owner), key) if is_there else None
 
 
@@ -64,6 +77,10 @@ class Attributes:
         """The globals and the trainers' attributes that its functions read; see `Part`."""
         self.objects = {id(root)}
         """The ids of those that were met on a way that leads through no model and no trainer."""
+        self.named: dict[str, Any] = {}
+        """By path, the models, optimizers and trainers that the user's code in it refers to."""
+        self.owners: dict[str, Any] = {}
+        """Those whose method is such code."""
         seen = {id(root): root}
         known: set[tuple[int, Any]] = set()
         queue = deque([("data", root, True)])
@@ -73,7 +90,7 @@ class Attributes:
             if names and id(value) in self.objects:
                 self.variables.setdefault(id(variables), set()).update(names)
             if isinstance(value, MethodType) and id(value) in self.objects:
-                self._add_what_it_reads(value)
+                self._add_what_it_reads(f"{path}.__self__", value)
             for name, child, slot in children(path, value):
                 # A dict's items count only where the dict itself does, and not deep in a library.
                 counts = is_settable if isinstance(value, dict | list | tuple) else slot is not None
@@ -83,10 +100,15 @@ class Attributes:
                     self._slots.append(slot)
                 if child is None and (place := slot or _attribute(name, value, child)) is not None:
                     self._generators[name] = place
-                if type(child) in SCALARS or id(child) in seen:
+                if type(child) in SCALARS:
+                    continue
+                is_data = id(value) in self.objects and not is_of_training(child)
+                if id(value) in self.objects and not is_data:
+                    self._add_of_training(name, child, is_users=counts)
+                if id(child) in seen:
                     continue
                 seen[id(child)] = child
-                if id(value) in self.objects and not is_of_training(child):
+                if is_data:
                     self.objects.add(id(child))
                 if not isinstance(child, GENERATORS):
                     queue.append((name, child, counts))
@@ -98,12 +120,24 @@ class Attributes:
         """Holders in which drawing replaces an object. Their scalars may say which one it is, such as the
         number of the shard that is loaded, and so must not be set alone."""
 
-    def _add_what_it_reads(self, method: MethodType) -> None:
+    def _add_of_training(self, path: str, value: Any, *, is_users: bool) -> None:
+        """A library's collator may hold the model, but reads only its configuration."""
+        if (call := users_call_of(value)) is not None:
+            self._add_what_it_reads(path, call)
+        if is_users:
+            self.named[path] = value
+
+    def _add_what_it_reads(self, path: str, method: MethodType) -> None:
         """Of its object, if that is a trainer or a model and so does not count as a whole."""
         owner = method.__self__
         if not is_of_training(owner) or isinstance(owner, dict | list):
             return
         names = attributes_read_by(method)
+        if is_users_method(method):
+            (self.named if isinstance(owner, nn.Module) else self.owners)[path] = owner
+            for name in sorted(names & vars(owner).keys()):
+                if leads_to_training(vars(owner)[name]):
+                    self.named[f"{path}.{name}"] = vars(owner)[name]
         holders: list[tuple[Any, dict[str, Any]]] = [(owner, vars(owner))]
         if isinstance(owner, nn.Module):
             holders.append((submodules_of(owner), submodules_of(owner)))
@@ -115,10 +149,8 @@ class Attributes:
 
     def glance(self) -> list[Any]:
         """Each slot's scalar, or the identity of its object. This runs twice for each batch."""
-        values = [holder.get(key, _ABSENT) for _, holder, key in self._slots]
-        return [
-            value if type(value) in SCALARS or value is _ABSENT else self._mark(value) for value in values
-        ]
+        values = [holder.get(key, ABSENT) for _, holder, key in self._slots]
+        return [value if type(value) in SCALARS or value is ABSENT else self._mark(value) for value in values]
 
     def _differing(self, one: list[Any], other: list[Any]) -> list[int]:
         if one == other:
@@ -140,7 +172,7 @@ class Attributes:
     def earlier(self, before: list[Any], now: list[Any]) -> Values:
         """The scalars of an earlier glance that are different now."""
         return {
-            slot.path: _ENCODED_ABSENT if before[index] is _ABSENT else codec.to_bytes(before[index])
+            slot.path: ENCODED_ABSENT if before[index] is ABSENT else codec.to_bytes(before[index])
             for index in self._differing(before, now)
             for slot in [self._slots[index]]
             if not isinstance(before[index], _Opaque | _Contents) and self.can_be_set(slot.path)
@@ -152,16 +184,13 @@ class Attributes:
     def values(self, paths: Any = None) -> Values:
         """Of these slots, or of all. Only small plain values are given."""
         slots = self._slots if paths is None else [self._by_path[p] for p in paths if p in self._by_path]
-        encoded = ((slot.path, _encoded(slot.holder.get(slot.key, _ABSENT))) for slot in slots)
-        return {path: data for path, data in encoded if data is not None}
+        pairs = ((slot.path, encoded(slot.holder.get(slot.key, ABSENT))) for slot in slots)
+        return {path: data for path, data in pairs if data is not None}
 
     def restore(self, values: Values) -> None:
         for path, data in values.items():
-            slot = self._by_path.get(path)
-            if slot is not None and data == _ENCODED_ABSENT:
-                slot.holder.pop(slot.key, None)
-            elif slot is not None and _encoded(slot.holder.get(slot.key, _ABSENT)) != data:
-                _assign(slot, codec.from_bytes(data, CPU))
+            if (slot := self._by_path.get(path)) is not None:
+                restore(slot, data)
 
     def digest(self) -> tuple[int, Values]:
         """Of every byte in the slots, however many. Only a recovery asks for it."""
@@ -195,55 +224,25 @@ def _identity(value: Any) -> _Opaque | _Contents:
 
 def _contents(value: Any) -> _Opaque | _Contents:
     digest = 0
-    with suppress(TypeError, RuntimeError):  # What it holds has no hash, or NumPy has no such type.
+    with suppress(TypeError, RuntimeError):  # NumPy has no such type.
         if isinstance(value, Tensor | np.ndarray):
-            digest = zlib.crc32(np.asarray(value).tobytes()) if _is_small(value) else 0
-        elif type(value) in _CONTAINERS and len(value) <= _MOST_ITEMS:
-            digest = hash(tuple(value.items() if isinstance(value, dict) else value))
+            digest = zlib.crc32(np.asarray(value).tobytes()) if is_small(value) else 0
+        elif is_container(value) and len(value) <= MOST_ITEMS:
+            digest = _hash_of(value)
     return _Contents(_Opaque(id(value)), digest)
 
 
-def _is_small(value: Any, depth: int = 0) -> bool:
-    if isinstance(value, Tensor):
-        return type(value) is Tensor and value.is_cpu and value.numel() * value.element_size() <= _MOST_BYTES
-    if isinstance(value, np.ndarray | np.generic):
-        return value.nbytes <= _MOST_BYTES
-    if type(value) in _CONTAINERS:
-        items = value.values() if isinstance(value, dict) else value
-        return (
-            depth < 2
-            and len(value) <= _MOST_ITEMS >> 6 * depth
-            and all(_is_small(i, depth + 1) for i in items)
-        )
-    return type(value) in SCALARS
+def _hash_of(container: Any, depth: int = 0) -> int:
+    """What has no hash counts by its identity, but for a few small containers."""
+    items = tuple(container.items() if isinstance(container, dict) else container)
+    with suppress(TypeError):
+        return hash(items)
+    if len(items) > _MOST_NESTED or depth > 2:
+        return len(items)
+    return hash(tuple(_mark_of(item, depth) for item in items))
 
 
-def _encoded(value: Any) -> bytes | None:
-    if value is _ABSENT:
-        return _ENCODED_ABSENT
-    try:
-        return codec.to_bytes(value) if _is_small(value) else None
-    except (codec.UnsavableError, UnicodeError):
-        return None
-
-
-def _is_alike(one: Any, other: Any) -> bool:
-    return (one.shape, one.dtype) == (other.shape, other.dtype)
-
-
-def _assign(slot: Slot, value: Any) -> None:
-    """In place where that is possible, since a running generator may hold the same object."""
-    present: Any = slot.holder.get(slot.key)
-    if present.__class__ != value.__class__:
-        slot.holder[slot.key] = value
-    elif isinstance(present, list):
-        present[:] = value
-    elif isinstance(present, dict | set):
-        present.clear()
-        present.update(value)
-    elif isinstance(present, Tensor) and _is_alike(present, value):
-        present.detach().copy_(value)
-    elif type(present) is np.ndarray and present.flags.writeable and _is_alike(present, value):
-        present[...] = value
-    else:
-        slot.holder[slot.key] = value
+def _mark_of(item: Any, depth: int) -> Any:
+    if is_container(item) and len(item) <= MOST_ITEMS >> 6:
+        return _hash_of(item, depth + 1)
+    return item if type(item) in SCALARS else id(item)

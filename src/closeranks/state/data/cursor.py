@@ -22,7 +22,7 @@ from closeranks.state.data import format1
 from closeranks.state.data.batches import copy_of
 from closeranks.state.data.history import History
 from closeranks.state.data.indexed import IndexedReader, has_fixed_order
-from closeranks.state.data.origins import Origin
+from closeranks.state.data.origins import Copies, Origin, copy_training_state
 from closeranks.state.data.parts import Parts, has_state
 from closeranks.state.data.position import Anchor, GlobalPlace, PassStart, Position
 from closeranks.state.data.reader import Loaded, PassInputs, Reader
@@ -61,6 +61,9 @@ class Cursor:
         self.before_reopening: Callable[[], None] = lambda: None
         """For an adapter whose data must be made as new before it can go back."""
         self.origin: Origin | None = None
+        self.may_begin_early = False
+        """Whether a trainer may open the first pass before the loop, and so before there is an `origin`."""
+        self._early_training: Copies | None = None
         self.drawn = 0
         self.share: Share | None = None
         self.holder = _state_holder(data)
@@ -179,7 +182,7 @@ class Cursor:
     def close(self) -> None:
         if self.reader is not None:
             self.reader.close()
-        self.reader = self._first = self.last = None
+        self.reader = self._first = self.last = self._early_training = None
         self.drawn = 0
         self.has_ended = False
         self.kept.clear()
@@ -204,9 +207,16 @@ class Cursor:
             generators=self.history.attributes.generators(),
             loader_generators=self.parts.generator_states() if start.is_format1 else [],
         )
-        if self.origin is not None and (self.depends_on_start or self.is_stream_here):
-            self.origin.note(self.history.attributes)
+        self._note_origin()
         self._open(None)
+
+    def _note_origin(self) -> None:
+        if not self.depends_on_start and not self.is_stream_here:
+            return
+        if self.origin is not None:
+            self.origin.note(self.history.attributes)
+        elif self.may_begin_early:
+            self._early_training = copy_training_state(self.history.attributes)
 
     def _set_epochs(self, epochs: list[int | None]) -> None:
         if self._sets_epochs:
@@ -295,6 +305,9 @@ class Cursor:
     def position(self) -> Position:
         if self.unproved is not None:
             return self.unproved
+        if self._early_training is not None and self.origin is not None:  # In time for the first snapshot.
+            self.origin.note(self.history.attributes, self._early_training)
+            self._early_training = None
         position = Position(self.start, self.drawn, has_ended=self.has_ended, epochs=self.parts.epochs())
         self.history.fill(position)
         reader = self.reader

@@ -4,11 +4,23 @@ import argparse
 import dis
 import sys
 from collections.abc import Iterator, MutableMapping
+from contextlib import suppress
 from functools import cache, partial
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from itertools import islice
+from multiprocessing.sharedctypes import Synchronized
+from types import (
+    CellType,
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from closeranks._compat.loaders import LAST_SEED
@@ -55,6 +67,33 @@ class _Members(dict[str, Any]):
         setattr(self._kind, key, value)
 
 
+class _Fields(dict[str, Any]):
+    """An object's slots or properties, as a mapping."""
+
+    def __init__(self, owner: Any) -> None:
+        self._owner = owner
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return getattr(self._owner, key, default)
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        object.__setattr__(self._owner, key, value)
+
+    def pop(self, key: str, default: Any = None) -> Any:
+        with suppress(AttributeError):
+            object.__delattr__(self._owner, key)
+
+
+def fields_of(path: str, value: Any) -> Iterator[Slot]:
+    """The slots of an object of the user's, and the value that processes share."""
+    if isinstance(value, Synchronized):
+        yield Slot(f"{path}.value", _Fields(value), "value")
+    for base in (base for base in type(value).__mro__ if "__slots__" in vars(base)):
+        if _is_users(base.__module__):
+            names = (name for name, each in vars(base).items() if type(each) is MemberDescriptorType)
+            yield from (Slot(f"{path}.{name}", _Fields(value), name) for name in names)
+
+
 def _is_setting(name: str, member: Any) -> bool:
     return type(member) in SCALARS and not name.startswith("__")
 
@@ -95,6 +134,7 @@ def children(path: str, value: Any) -> Iterator[tuple[str, Any, Slot | None]]:
     variables, names = globals_of(value)
     for name in filter(variables.__contains__, names):
         yield f"{path}:{name}", variables[name], Slot(f"{path}:{name}", variables, name)
+    yield from ((slot.path, slot.holder.get(slot.key), slot) for slot in fields_of(path, value))
     if isinstance(value, dict | list | tuple):
         if len(value) <= _MOST_CHILDREN:
             for key, item in value.items() if isinstance(value, dict) else enumerate(value):
@@ -130,8 +170,24 @@ def is_of_training(value: Any) -> bool:
     return is_trained(value) or (type(attributes) is dict and any(map(is_trained, attributes.values())))
 
 
+def leads_to_training(value: Any) -> bool:
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+    return any(map(is_of_training, (value, *islice(items, _MOST_CHILDREN))))
+
+
+def is_users_method(value: Any) -> bool:
+    return isinstance(value, MethodType) and _is_users(getattr(value.__func__, "__module__", None))
+
+
+def users_call_of(value: Any) -> MethodType | None:
+    """What a call of it runs, if that is the user's code."""
+    call = value.forward if isinstance(value, nn.Module) else getattr(type(value), "__call__", None)  # noqa: B004
+    call = MethodType(call, value) if isinstance(call, FunctionType) else call
+    return call if isinstance(call, MethodType) and is_users_method(call) else None
+
+
 def attributes_read_by(method: MethodType) -> set[str]:
-    """The names in its code, and in that of the user's other methods that it may call."""
+    """The names in its code, and in that of the user's other methods and properties that it may call."""
     names: set[str] = set()
     functions = [method.__func__]
     for function in functions:
@@ -139,7 +195,8 @@ def attributes_read_by(method: MethodType) -> set[str]:
             for instruction in ("LOAD_ATTR", "LOAD_METHOD"):
                 fresh = set(_names_in(function.__code__, instruction)) - names
                 names |= fresh
-                functions += [getattr(type(method.__self__), name, method) for name in fresh]
+                members = (getattr(type(method.__self__), name, method) for name in fresh)
+                functions += [getattr(member, "fget", member) for member in members]
     return names
 
 
@@ -161,7 +218,7 @@ def _attributes(path: str, value: Any) -> Iterator[tuple[str, Any, Slot | None]]
     if is_model(value) or module.startswith(("closeranks.", "logging", "threading", "multiprocessing")):
         return
     is_own = _is_users(module) or isinstance(value, argparse.Namespace | SimpleNamespace)
-    has_settings = isinstance(value, Sampler | Dataset | nn.Module)
+    has_settings = isinstance(value, Sampler | Dataset | nn.Module | LRScheduler)
     attributes = vars(value)
     for key, item in (attributes | dict.fromkeys(_not_yet_set(value))).items():
         if not (key == "_iterator" and isinstance(value, DataLoader)):

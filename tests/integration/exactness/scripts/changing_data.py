@@ -3,8 +3,11 @@
 Each change touches few samples, so that the last batch before a fault does not show it.
 """
 
+import multiprocessing
 import sys
 import time
+from collections import defaultdict
+from dataclasses import dataclass
 
 import data_settings
 import numpy as np
@@ -79,6 +82,46 @@ class Documents(IterableDataset):
                 yield torch.full((1,), buffer.pop(0))
 
 
+class Labelled(Samples):
+    def __getitem__(self, index):
+        value = super().__getitem__(index)
+        return value if index < 14 else teacher(value).detach()
+
+
+def by_rate(samples):
+    rate = optimizer.param_groups[0]["lr"]
+    return torch.tensor([[index * (1.0 if index < 14 else rate)] for index in samples])
+
+
+@dataclass(slots=True)
+class Share:
+    of_first: float = 1.0
+
+
+class Mixture(IterableDataset):
+    """Its weights lie where plain attributes do not, and its buffer hides a change from the last batch."""
+
+    def __init__(self):
+        self.share = Share()
+        self.shared = multiprocessing.Value("d", 1.0)
+        self.history = [[1.0]]
+        self.counts = defaultdict(float, first=1.0)
+
+    def __iter__(self):
+        buffer = []
+        for index in range(SIZE):
+            weight = self.share.of_first * self.history[0][-1] * self.counts["first"]
+            buffer.append(index / 9 * weight * (1 if WORKERS else self.shared.value))
+            if len(buffer) > 8:
+                yield torch.full((1,), buffer.pop(0))
+
+    def shift(self):
+        self.share.of_first += 1
+        self.shared.value += 1
+        self.history[0].append(len(self.history[0]) + 1.0)
+        self.counts["first"] += 1
+
+
 class Net(nn.Linear):
     def __init__(self):
         super().__init__(1, 1)
@@ -138,6 +181,9 @@ CHANGES = {
     "model_object": lambda loader: setattr(net, "transform", Erase(7)),
     "model_layer": lambda loader: setattr(net, "clip", nn.Hardtanh(-1, 7)),
     "model_number": lambda loader: setattr(net, "most", 6),
+    "teacher": lambda loader: teacher.bias.data.add_(1),
+    "rate": lambda loader: optimizer.param_groups[0].update(lr=0.0006),
+    "mixture": lambda loader: loader.dataset.shift(),
 }
 AHEAD = {"rebound": 0, "unread": 4, "behind": 8, "both": 8}
 if sys.argv[2:] == ["both"]:  # One item is changed in the buffer, and one before it gets there.
@@ -149,14 +195,16 @@ net = Net()
 model = cr.replicate(net, groups=job.groups)
 optimizer = torch.optim.Adam(model.parameters())
 trainer = Trainer(model)
+teacher = nn.Linear(1, 1)
 made_early = {name: Samples() for name in list(CHANGES)[::2]}
 made_early |= {name: Documents(ahead) for name, ahead in AHEAD.items()}
+made_early |= {"teacher": Labelled(), "rate": range(SIZE), "mixture": Mixture()}
 seen = {name: [] for name in CHANGES}
 for name, change in CHANGES.items():
     sampler = WeightedRandomSampler(torch.ones(SIZE), 200) if name == "weights" else None
     sampler = Mining() if name == "mining" else sampler
     dataset = Stream() if name == "stream" else made_early.get(name) or Samples()
-    collate = {"trainer": trainer.collate, "model": net.collate}.get(name.partition("_")[0])
+    collate = {"trainer": trainer.collate, "model": net.collate, "rate": by_rate}.get(name.partition("_")[0])
     loader = DataLoader(dataset, 2, sampler=sampler, collate_fn=collate, num_workers=WORKERS)
     for step in job.steps(10, data=loader, snapshot_every=1):
         with step:
@@ -166,7 +214,7 @@ for name, change in CHANGES.items():
             optimizer.zero_grad()
             model(step.batch).sum().backward()
             optimizer.step()
-            if step.index == 3:
+            if step.index == 3 or name == "mixture":
                 change(loader)
     net.clip, net.transform, net.most = nn.Identity(), Erase(SIZE), 99
 saboteur.finish(job, {"model": model}, layers=[name for name, _ in net.named_children()], **seen)

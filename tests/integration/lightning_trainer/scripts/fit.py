@@ -78,6 +78,8 @@ class Data(pl.LightningDataModule):
 
     def collate(self, samples):
         points, labels = default_collate(samples)
+        if self.case == "resumed" and labels[0] == 0:  # A worker sees the step at which it was started.
+            points += self.trainer.global_step / 100
         return points * self.scale, labels
 
     def train_dataloader(self):

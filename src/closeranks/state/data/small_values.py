@@ -1,0 +1,76 @@
+"""Plain values that are small enough to be noted whole, and how one is put back."""
+
+from collections import Counter, OrderedDict, defaultdict, deque
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from closeranks.backend.devices import CPU
+from closeranks.state import codec
+from closeranks.state.data.batches import SCALARS
+from closeranks.state.data.reach import Slot
+
+MOST_ITEMS = 1024
+_MOST_BYTES = 1 << 16
+_CONTAINERS = (list, tuple, deque, dict, set, defaultdict, Counter, OrderedDict)
+ABSENT = object()
+ENCODED_ABSENT = b""
+
+
+def is_container(value: Any) -> bool:
+    return type(value) in _CONTAINERS or (isinstance(value, tuple) and hasattr(value, "_fields"))
+
+
+def restore(slot: Slot, data: bytes) -> None:
+    if data == ENCODED_ABSENT:
+        slot.holder.pop(slot.key, None)
+    elif encoded(slot.holder.get(slot.key, ABSENT)) != data:
+        _put(slot, codec.from_bytes(data, CPU))
+
+
+def is_small(value: Any, depth: int = 0) -> bool:
+    if isinstance(value, Tensor):
+        return type(value) is Tensor and value.is_cpu and value.numel() * value.element_size() <= _MOST_BYTES
+    if isinstance(value, np.ndarray | np.generic):
+        return value.nbytes <= _MOST_BYTES
+    if is_container(value):
+        items = value.values() if isinstance(value, dict) else value
+        return (
+            depth < 2 and len(value) <= MOST_ITEMS >> 6 * depth and all(is_small(i, depth + 1) for i in items)
+        )
+    return type(value) in SCALARS
+
+
+def encoded(value: Any) -> bytes | None:
+    if value is ABSENT:
+        return ENCODED_ABSENT
+    try:
+        return codec.to_bytes(value) if is_small(value) else None
+    except (codec.UnsavableError, UnicodeError):
+        return None
+
+
+def _is_alike(one: Any, other: Any) -> bool:
+    return (one.shape, one.dtype) == (other.shape, other.dtype)
+
+
+def _put(slot: Slot, value: Any) -> None:
+    """In place where that is possible, since a running generator may hold the same object."""
+    present: Any = slot.holder.get(slot.key)
+    if present.__class__ != value.__class__:
+        slot.holder[slot.key] = value
+    elif isinstance(present, list):
+        present[:] = value
+    elif isinstance(present, deque):
+        present.clear()
+        present.extend(value)
+    elif isinstance(present, dict | set):
+        present.clear()
+        present.update(value)
+    elif isinstance(present, Tensor) and _is_alike(present, value):
+        present.detach().copy_(value)
+    elif type(present) is np.ndarray and present.flags.writeable and _is_alike(present, value):
+        present[...] = value
+    else:
+        slot.holder[slot.key] = value
