@@ -8,7 +8,7 @@ from tests.support.harness import kill, launch, launch_to_failure
 
 SCRIPT = Path(__file__).parent / "scripts" / "changing_data.py"
 CHANGES = "labels order record swapped appended weights module mining stream trainer global"
-CHANGES += " rebound unread behind model_object model_layer model_number teacher rate mixture"
+CHANGES += " rebound unread behind model_object model_layer model_number teacher rate count mixture"
 
 
 @pytest.mark.parametrize("workers", [0, 1])

@@ -27,6 +27,7 @@ from closeranks.state.data.reach import (
     is_of_training,
     is_users_method,
     leads_to_training,
+    referent_of,
     users_call_of,
 )
 from closeranks.state.data.small_values import (
@@ -91,7 +92,8 @@ class Attributes:
                 self.variables.setdefault(id(variables), set()).update(names)
             if isinstance(value, MethodType) and id(value) in self.objects:
                 self._add_what_it_reads(f"{path}.__self__", value)
-            for name, child, slot in children(path, value):
+            for name, held, slot in children(path, value):
+                child = referent_of(held)
                 # A dict's items count only where the dict itself does, and not deep in a library.
                 counts = is_settable if isinstance(value, dict | list | tuple) else slot is not None
                 is_code = isinstance(child, ModuleType | type)
@@ -136,7 +138,7 @@ class Attributes:
         if is_users_method(method):
             (self.named if isinstance(owner, nn.Module) else self.owners)[path] = owner
             for name in sorted(names & vars(owner).keys()):
-                if leads_to_training(vars(owner)[name]):
+                if leads_to_training(referent_of(vars(owner)[name])):
                     self.named[f"{path}.{name}"] = vars(owner)[name]
         holders: list[tuple[Any, dict[str, Any]]] = [(owner, vars(owner))]
         if isinstance(owner, nn.Module):

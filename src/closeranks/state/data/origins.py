@@ -13,7 +13,7 @@ from torch import Tensor
 
 from closeranks.state.data.attributes import Attributes
 from closeranks.state.data.position import ReplayError, Values
-from closeranks.state.data.small_values import restore
+from closeranks.state.data.small_values import swapped
 from closeranks.state.data.training_state import TrainingState
 from closeranks.state.discovery.finder import Finder, Found
 from closeranks.state.discovery.part import Part
@@ -78,6 +78,14 @@ class Origin:
         training = TrainingState(attributes)
         return found, _tensors_of(found) | training.tensors, training.values()
 
+    def has_changed(self, data: Any) -> bool:
+        """Since the pass began. Call it as `rewinding`."""
+        try:
+            with self.rewinding(data) as rewind:
+                return rewind is not None
+        except ReplayError:
+            return True
+
     @contextmanager
     def rewinding(self, data: Any) -> Iterator[Callable[[], None] | None]:
         """Enter it at the boundary. It gives a function that goes to the start, or None if that is the same.
@@ -92,7 +100,8 @@ class Origin:
         part = _part_under(attributes)
         now, present, present_values = self._describe(attributes)
         present_sums = _checksums_of(present)
-        if (now.changes, present_sums, present_values) == (changes, sums, values):
+        at_boundary = now.changes, present_sums, present_values
+        if at_boundary == (changes, sums, values):
             yield None
             return
 
@@ -109,8 +118,7 @@ class Origin:
             training = TrainingState(Attributes(data))
             for path, value in training.values().items():
                 if values.get(path, value) != value:
-                    undo.callback(restore, training.slots[path], value)
-                    restore(training.slots[path], values[path])
+                    undo.enter_context(swapped(training.slots[path], values[path]))
             for path, checksum in _checksums_of(training.tensors).items():
                 tensor = training.tensors[path]
                 if sums.get(path, checksum) == checksum:
@@ -127,9 +135,4 @@ class Origin:
                 undo.callback(tensor.detach().copy_, tensor.detach().clone())
             rewind()  # Another process may have put the same values in other words.
             then, tensors, values_then = self._describe(Attributes(data))
-            is_same = (then.changes, _checksums_of(tensors), values_then) == (
-                now.changes,
-                present_sums,
-                present_values,
-            )
-            yield None if is_same else rewind
+            yield None if (then.changes, _checksums_of(tensors), values_then) == at_boundary else rewind

@@ -3,6 +3,7 @@
 import argparse
 import dis
 import sys
+import weakref
 from collections.abc import Iterator, MutableMapping
 from contextlib import suppress
 from functools import cache, partial
@@ -160,6 +161,15 @@ def children(path: str, value: Any) -> Iterator[tuple[str, Any, Slot | None]]:
                         yield whole, member, slot
     elif not isinstance(value, ModuleType | Tensor) and type(getattr(value, "__dict__", None)) is dict:
         yield from _attributes(path, value)
+
+
+def referent_of(value: Any) -> Any:
+    """What a weak reference or a proxy stands for, or else the value itself."""
+    if type(value) in weakref.ProxyTypes:
+        with suppress(ReferenceError):
+            return value.__reduce_ex__.__self__
+        return None
+    return value() if type(value) is weakref.ReferenceType else value
 
 
 def is_of_training(value: Any) -> bool:

@@ -156,9 +156,8 @@ class _Search:
                 continue
             if not (once := self._other_variables()):
                 return batches
-            with origin.rewinding(data) as rewind:
-                if rewind is None:  # Then it is the process that differs, or an edited script.
-                    return batches
+            if not origin.has_changed(data):  # Then it is the process that differs, or an edited script.
+                return batches
             self._restore()
             batches = read()
             twice = self._other_variables()

@@ -1,6 +1,8 @@
 """Plain values that are small enough to be noted whole, and how one is put back."""
 
 from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -29,17 +31,41 @@ def restore(slot: Slot, data: bytes) -> None:
         _put(slot, codec.from_bytes(data, CPU))
 
 
+@contextmanager
+def swapped(slot: Slot, data: bytes) -> Iterator[None]:
+    """Unlike `restore`, it leaves the object that stands there untouched, and puts that back."""
+
+    def put(value: Any) -> None:
+        if value is ABSENT:
+            slot.holder.pop(slot.key, None)
+        else:
+            slot.holder[slot.key] = value
+
+    present = slot.holder.get(slot.key, ABSENT)
+    put(ABSENT if data == ENCODED_ABSENT else codec.from_bytes(data, CPU))
+    try:
+        yield
+    finally:
+        put(present)
+
+
+def _is_key(value: Any) -> bool:
+    """Whether a copy of it finds the same item, which that of a tensor does not."""
+    return all(map(_is_key, value)) if type(value) is tuple else not isinstance(value, Tensor)
+
+
 def is_small(value: Any, depth: int = 0) -> bool:
     if isinstance(value, Tensor):
         return type(value) is Tensor and value.is_cpu and value.numel() * value.element_size() <= _MOST_BYTES
     if isinstance(value, np.ndarray | np.generic):
         return value.nbytes <= _MOST_BYTES
-    if is_container(value):
-        items = value.values() if isinstance(value, dict) else value
-        return (
-            depth < 2 and len(value) <= MOST_ITEMS >> 6 * depth and all(is_small(i, depth + 1) for i in items)
-        )
-    return type(value) in SCALARS
+    if not is_container(value):
+        return type(value) in SCALARS
+    if depth >= 2 or len(value) > MOST_ITEMS >> 6 * depth:
+        return False
+    keys = value if isinstance(value, dict | set) else ()
+    items = value.values() if isinstance(value, dict) else value
+    return all(map(_is_key, keys)) and all(is_small(item, depth + 1) for item in items)
 
 
 def encoded(value: Any) -> bytes | None:

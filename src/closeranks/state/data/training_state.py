@@ -10,32 +10,39 @@ from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn, strided
+from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from closeranks.state.data.attributes import Attributes
 from closeranks.state.data.batches import SCALARS
 from closeranks.state.data.position import Values
-from closeranks.state.data.reach import Slot, fields_of
-from closeranks.state.data.small_values import MOST_ITEMS, encoded, is_small
+from closeranks.state.data.reach import Slot, fields_of, referent_of
+from closeranks.state.data.small_values import ABSENT, MOST_ITEMS, encoded, is_small
 from closeranks.state.discovery.part import is_trained
+from closeranks.state.discovery.scope import Reach, Scope, is_transient
 from closeranks.tensors.layouts import is_dense
 
 _MOST_OBJECTS = 100_000
 _NOT_WALKED = (DataLoader, Dataset, Sampler, Iterator, Tensor, FunctionType, MethodType, ModuleType, type)
-_PLUMBING = ("closeranks.", "logging", "multiprocessing", "threading", "torch.distributed.", "tqdm")
+_SCOPE = Scope()
 _OF_EVERY_MODULE = frozenset(vars(nn.Module())) - {"training"}
 
 
 def _is_walked(value: Any) -> bool:
-    is_trainers = type(value).__module__.startswith("closeranks.integrations.")
-    is_plumbing = type(value).__module__.startswith(_PLUMBING) and not is_trainers
-    return not isinstance(value, _NOT_WALKED) and (isinstance(value, nn.Module) or not is_plumbing)
+    """Not a logger or a tracker, in which threads are at work."""
+    if isinstance(value, _NOT_WALKED) or is_transient(value):
+        return False
+    return _SCOPE.of_module(type(value).__module__) is not Reach.SERVICE or is_trained(value)
 
 
 def _slots_of(path: str, value: Any) -> Iterator[Slot]:
     yield from fields_of(path, value)
     if isinstance(value, dict) and len(value) <= MOST_ITEMS:
-        yield from (Slot(f"{path}[{key!r}]", value, key) for key in value if type(key) in SCALARS)
+        yield from (Slot(f"{path}[{key!r}]", value, key) for key in list(value) if type(key) in SCALARS)
+    if isinstance(value, Optimizer):
+        weights = (weight for group in value.param_groups for weight in group["params"])
+        for number, weight in enumerate(weights):
+            yield Slot(f"{path}.state[{number}]['step']", value.state.get(weight, {}), "step")
     if type(attributes := getattr(value, "__dict__", None)) is dict:
         names = attributes.keys() - (_OF_EVERY_MODULE if isinstance(value, nn.Module) else ())
         yield from (Slot(f"{path}.{name}", attributes, name) for name in sorted(names, key=str))
@@ -63,7 +70,8 @@ class TrainingState:
 
     def _walk(self, queue: deque[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
         while queue and len(self._seen) < _MOST_OBJECTS:
-            path, value = queue.popleft()
+            path, held = queue.popleft()
+            value = referent_of(held)
             if id(value) not in self._seen and _is_walked(value):
                 self._seen[id(value)] = value
                 yield path, value
@@ -88,5 +96,5 @@ class TrainingState:
                 yield slot.path, item
 
     def values(self) -> Values:
-        pairs = ((path, encoded(slot.holder.get(slot.key))) for path, slot in self.slots.items())
+        pairs = ((path, encoded(slot.holder.get(slot.key, ABSENT))) for path, slot in self.slots.items())
         return {path: data for path, data in pairs if data is not None}

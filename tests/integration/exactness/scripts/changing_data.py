@@ -3,9 +3,12 @@
 Each change touches few samples, so that the last batch before a fault does not show it.
 """
 
+import io
 import multiprocessing
+import os
 import sys
 import time
+import weakref
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -15,6 +18,7 @@ import saboteur
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, WeightedRandomSampler
+from tqdm import tqdm
 
 import closeranks as cr
 
@@ -74,11 +78,11 @@ class Documents(IterableDataset):
         self.values = [index / 9 for index in range(SIZE)]
 
     def __iter__(self):
-        began = time.monotonic()
+        began, pid = time.monotonic(), os.getpid()
         buffer = []
-        for value in self.values:
+        for value in tqdm(self.values, file=io.StringIO(), mininterval=0.002):
             buffer.append(value)
-            if len(buffer) > self.ahead and time.monotonic() > began:
+            if len(buffer) > self.ahead and time.monotonic() > began and pid:
                 yield torch.full((1,), buffer.pop(0))
 
 
@@ -91,6 +95,15 @@ class Labelled(Samples):
 def by_rate(samples):
     rate = optimizer.param_groups[0]["lr"]
     return torch.tensor([[index * (1.0 if index < 14 else rate)] for index in samples])
+
+
+class ByCount:
+    def __init__(self, optimizer):
+        self.optimizer = weakref.proxy(optimizer)
+
+    def __call__(self, samples):
+        count = float(self.optimizer.state.get(net.bias, {}).get("step", 0))
+        return torch.tensor([[index + count * (index >= 14)] for index in samples])
 
 
 @dataclass(slots=True)
@@ -183,6 +196,7 @@ CHANGES = {
     "model_number": lambda loader: setattr(net, "most", 6),
     "teacher": lambda loader: teacher.bias.data.add_(1),
     "rate": lambda loader: optimizer.param_groups[0].update(lr=0.0006),
+    "count": lambda loader: None,
     "mixture": lambda loader: loader.dataset.shift(),
 }
 AHEAD = {"rebound": 0, "unread": 4, "behind": 8, "both": 8}
@@ -198,13 +212,18 @@ trainer = Trainer(model)
 teacher = nn.Linear(1, 1)
 made_early = {name: Samples() for name in list(CHANGES)[::2]}
 made_early |= {name: Documents(ahead) for name, ahead in AHEAD.items()}
-made_early |= {"teacher": Labelled(), "rate": range(SIZE), "mixture": Mixture()}
+made_early |= {"teacher": Labelled(), "rate": range(SIZE), "count": range(SIZE), "mixture": Mixture()}
 seen = {name: [] for name in CHANGES}
 for name, change in CHANGES.items():
     sampler = WeightedRandomSampler(torch.ones(SIZE), 200) if name == "weights" else None
     sampler = Mining() if name == "mining" else sampler
     dataset = Stream() if name == "stream" else made_early.get(name) or Samples()
-    collate = {"trainer": trainer.collate, "model": net.collate, "rate": by_rate}.get(name.partition("_")[0])
+    collate = {
+        "trainer": trainer.collate,
+        "model": net.collate,
+        "rate": by_rate,
+        "count": ByCount(optimizer),
+    }.get(name.partition("_")[0])
     loader = DataLoader(dataset, 2, sampler=sampler, collate_fn=collate, num_workers=WORKERS)
     for step in job.steps(10, data=loader, snapshot_every=1):
         with step:
