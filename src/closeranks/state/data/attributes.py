@@ -39,6 +39,7 @@ from closeranks.state.data.small_values import (
     is_small,
     restore,
 )
+from closeranks.state.discovery.memory import unrepeated
 from closeranks.state.discovery.part import is_trained
 
 _MOST_OBJECTS = 2000
@@ -197,7 +198,7 @@ class Attributes:
     def digest(self) -> tuple[int, Values]:
         """Of every byte in the slots, however many. Only a recovery asks for it."""
         values = (slot.holder.get(slot.key) for slot in self._slots)
-        in_memory = [value for value in values if not isinstance(value, np.memmap)]
+        in_memory = [unrepeated(value) for value in values if not isinstance(value, np.memmap)]
         return Checksum(in_memory, opens_objects=False).value(), self.generators()
 
     def generators(self) -> Values:

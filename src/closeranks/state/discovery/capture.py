@@ -177,7 +177,7 @@ class Capture:
             place = self._placement.add(owner, MADE, partial(self.name, where))
             self._changes.patches.append(Patch(self._node(owner), "data", self.name(where), place))
         else:
-            stored = owner if isinstance(owner, Tensor) else values_of(owner)
+            stored = watched.contents if isinstance(owner, Tensor) else values_of(watched.contents)
             place = self._placement.add(stored, CHANGED, partial(self.name, where))
             self._changes.patches.append(Patch(self._node(owner), "values", self.name(where), place))
 

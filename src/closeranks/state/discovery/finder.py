@@ -18,6 +18,7 @@ from closeranks.state.discovery import facets, maps, prefetchers, queues, roots,
 from closeranks.state.discovery.baseline import Baseline, Change, extended
 from closeranks.state.discovery.capture import Capture, Surroundings, holder_of
 from closeranks.state.discovery.edits import of_mapping
+from closeranks.state.discovery.liveness import study
 from closeranks.state.discovery.loggers import Loggers
 from closeranks.state.discovery.memory import Extent, Memory, spare_host_memory
 from closeranks.state.discovery.part import Part, is_trained
@@ -268,9 +269,8 @@ class Finder:
     def constants(self) -> dict[str, Any]:
         """The tensors and arrays of the set-up that no entry restores, by name. Of very many, the largest."""
         assert self._baseline is not None and self._memory is not None
-        own = [each.owner for each in self._memory.own if each.can_be_set]
-        own.sort(key=lambda owner: -owner.nbytes)
-        return {self._baseline.name_of(owner): owner for owner in own[:_NAMED_CONSTANTS]}
+        own = sorted((each for each in self._memory.own if each.can_be_set), key=lambda each: -each.owner.nbytes)
+        return {self._baseline.name_of(each.owner): each.contents for each in own[:_NAMED_CONSTANTS]}
 
     def room(self) -> dict[str, Tensor]:
         """The large tensors of the set-up that a restore may fill directly, by their names in the bulk."""
@@ -282,7 +282,7 @@ class Finder:
             is_large = isinstance(owner, Tensor) and each.can_be_set and owner.nbytes > SMALL_BYTES
             if is_large and each.checksum is not None and not each.has_moved:
                 name = self._baseline.name_of(owner)
-                room[name] = None if name in room else owner
+                room[name] = None if name in room else each.contents
         return {name: tensor for name, tensor in room.items() if tensor is not None}
 
     def restore(self, data: bytes, fetch: Fetch, *, is_same_rank: bool = True) -> list[str]:
@@ -338,6 +338,15 @@ class Finder:
                     tensors = [tensor for part in placement.bulk.values() for tensor in part.values()]
                     contents = [[patch.edits for patch in changes.patches], changes.made, changes.small]
                     yield name, (msgspec.msgpack.encode(contents), tensors)
+
+
+def look_ahead(sample: Mapping[str, Any]) -> None:
+    """For a spare: the part of a first search that needs no set-up. `sample` has the commonest classes."""
+    scope = Scope()
+    scope.own_modules(set(sys.modules))
+    for _, frame in roots.users_frames(scope):
+        study(frame.f_code)
+    Baseline(scope).walk([Root("sample", "", sample)])
 
 
 def _is_running(root: Any) -> bool:

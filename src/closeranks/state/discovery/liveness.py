@@ -29,11 +29,16 @@ def nested_code(code: CodeType) -> Iterator[CodeType]:
             yield from nested_code(constant)
 
 
+@lru_cache(maxsize=64)
+def instructions_of(code: CodeType) -> list[dis.Instruction]:
+    return list(dis.get_instructions(code))
+
+
 def _reads_by_name(code: CodeType) -> bool:
     """As `locals()` and `eval` do. `model.eval()` and `vars(args)` do not."""
     if not _BY_NAME.intersection(code.co_names):
         return False
-    instructions = [each for each in dis.get_instructions(code) if each.opname != "PUSH_NULL"]
+    instructions = [each for each in instructions_of(code) if each.opname != "PUSH_NULL"]
     for one, following in pairwise(instructions):
         has_argument = one.argval == "vars" and following.opname not in ("PRECALL", "CALL")
         if one.opname in _GLOBAL_LOADS and one.argval in _BY_NAME and not has_argument:
@@ -60,7 +65,7 @@ class Position(Enum):
 class _Flow:
     def __init__(self, code: CodeType) -> None:
         bytecode = dis.Bytecode(code)
-        self.instructions = list(bytecode)
+        self.instructions = instructions_of(code)
         self.offsets = [instruction.offset for instruction in self.instructions]
         self.next = [self._successors(index) for index in range(len(self.instructions))]
         self.handlers: dict[int, int] = {}
@@ -80,7 +85,7 @@ class _Flow:
         """Those of this code's variables that the inner code may read."""
         if not self.is_module:
             return set(inner.co_freevars)
-        instructions = (each for code in (inner, *nested_code(inner)) for each in dis.get_instructions(code))
+        instructions = (each for code in (inner, *nested_code(inner)) for each in instructions_of(code))
         return {each.argval for each in instructions if each.opname in _GLOBAL_LOADS}
 
     def _use(self, index: int, name: str) -> _Use:

@@ -49,6 +49,23 @@ def span_of(tensor: Tensor) -> tuple[int, int]:
     return first * tensor.itemsize, (last + 1) * tensor.itemsize
 
 
+def unrepeated(owner: Any) -> Any:
+    """A tensor or an array itself, or if its elements overlap, the memory under them as a flat view.
+
+    Sliding windows over a corpus, as `unfold` makes them, may count a thousand times its size.
+    """
+    if isinstance(owner, np.ndarray) and not owner.flags.forc and min(owner.strides) >= 0:
+        span = sum((size - 1) * stride for size, stride in zip(owner.shape, owner.strides, strict=True))
+        count, rest = divmod(span + owner.itemsize, owner.itemsize)
+        if count < owner.size and not rest:
+            return np.lib.stride_tricks.as_strided(owner, (count,), (owner.itemsize,))
+    elif isinstance(owner, Tensor) and is_plain(owner) and not owner.is_contiguous():
+        first, end = span_of(owner)
+        if end - first < owner.nbytes:
+            return owner.detach().as_strided(((end - first) // owner.itemsize,), (1,))
+    return owner
+
+
 def bytes_of_array(array: Any) -> Tensor:
     """A view if it is contiguous and can be written, and a copy otherwise."""
     flat = np.require(array, requirements=["C", "W", "E"]).reshape(-1).view(np.uint8)
@@ -116,6 +133,11 @@ class Watched:
         self.storage = weakref.ref(owner.untyped_storage()) if is_followed else None
 
     @property
+    def contents(self) -> Any:
+        """What is checksummed, copied and stored for it."""
+        return unrepeated(self.owner)
+
+    @property
     def has_moved(self) -> bool:
         """Whether it has other memory, as after `tensor.data = other`."""
         return self.place is not None and _Place.of(self.owner) != self.place
@@ -151,7 +173,7 @@ def _checksums(watched: Sequence[Watched]) -> Iterator[int]:
     """A few at a time, since one that is not dense is copied for it."""
     for start in range(0, len(watched), _CHECKED_AT_ONCE):
         some = watched[start : start + _CHECKED_AT_ONCE]
-        yield from checksums([dense(values_of(each.owner)) for each in some]).tolist()
+        yield from checksums([dense(values_of(each.contents)) for each in some]).tolist()
 
 
 def spare_host_memory() -> int:
@@ -180,11 +202,11 @@ class Memory:
         own = self.own
         for each, checksum in zip(own, _checksums(own), strict=True):
             each.checksum = checksum
-        for each in sorted((each for each in own if each.can_be_set), key=lambda each: _size(each.owner)):
-            room -= _size(each.owner)
+        for each in sorted((each for each in own if each.can_be_set), key=lambda each: _size(each.contents)):
+            room -= _size(each.contents)
             if room < 0:
                 break
-            each.copy = values_of(each.owner).to("cpu", copy=True)
+            each.copy = values_of(each.contents).to("cpu", copy=True)
 
     @staticmethod
     def _is_covered(each: Watched, covered: Container[Extent]) -> bool:

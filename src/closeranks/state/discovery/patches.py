@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, ModuleType
 from typing import Any
 
-from closeranks.state.discovery.liveness import nested_code
+from closeranks.state.discovery.liveness import instructions_of, nested_code
 from closeranks.state.discovery.roots import Root
 from closeranks.state.discovery.scope import is_standard_service
 
@@ -40,7 +40,7 @@ def _targets(code: CodeType, variables: dict[str, Any]) -> Iterator[tuple[Any, s
     owner: Any = None
     key = None
     is_updated = False
-    for each in dis.get_instructions(code):
+    for each in instructions_of(code):
         is_namespace = isinstance(owner, ModuleType | type)
         if each.opname == "EXTENDED_ARG":
             continue

@@ -151,7 +151,7 @@ class Restore:
             _, patch = patches.get((id(each.owner), "values"), (None, None))
             each.has_changed = patch is not None and each.checksum is not None
             if patch is not None and wanted(each.owner, "values"):
-                self._assign(each.owner, patch)
+                self._assign(each.contents, patch)
             elif patch is None and each.checksum is not None and not is_transient(each.owner):
                 unchanged.append(each)
         for each in memory.differing(unchanged):
@@ -160,7 +160,7 @@ class Restore:
                     f"`{self._baseline.name_of(each.owner)}` first changed after the last snapshot, and "
                     "the host had no room for a copy of it. Make it a buffer of a module in state=."
                 )
-            assign(each.owner, each.copy)
+            assign(each.contents, each.copy)
         for each in moving:
             each.owner.data = self._place(patches[id(each.owner), "data"][1].edits)
 

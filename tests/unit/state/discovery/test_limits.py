@@ -310,3 +310,22 @@ def test_what_dynamo_adds_to_a_module_is_no_state(tmp_path, name):
 def test_a_leftover_view_of_a_weight_that_was_updated_since_stops_nothing(tmp_path):
     rows = Kind("", "rows = list(next(net.parameters()).unbind())\nx = x + rows[0].detach().mean()")
     check(tmp_path, loops.source([rows]), [3], {(6, "top"): 4})
+
+
+@pytest.mark.parametrize(
+    "windows",
+    [
+        "torch.arange(1e6).unfold(0, 500_000, 1)",
+        "np.lib.stride_tricks.as_strided(np.arange(1e6), (500_001, 500_000), (8, 8))",
+        "torch.arange(1e6).expand(500_000, -1)",
+    ],
+)
+def test_windows_that_count_terabytes_cost_only_the_memory_under_them(tmp_path, windows):
+    sliding = Kind(
+        f"windows = {windows}",
+        "x = x + float(windows[i, 7]) / 99",
+        "if i >= 6:\n    windows[0, 8 + i] += 1",
+        result="windows[1, :30].tolist()",
+    )
+    calm = check(tmp_path, loops.source([sliding]), [5, 8], {(8, "top"): 2, (10, "top"): 9})
+    assert calm.snapshots[5].size < 100_000 < calm.snapshots[8].size < 9 << 20
