@@ -25,7 +25,7 @@ def stored_state(small: SmallState) -> schema.State:
         frozen=small.shared.frozen,
         found={key: data for key, data in found.items() if data},
         earlier_loops=[
-            schema.LoopEnd(end.steps, _stored_rng(end.generators), end.found)
+            schema.LoopEnd(end.steps, _stored_rng(end.generators), end.found, end.reads)
             for end in small.own.earlier_loops
         ],
     )
@@ -33,7 +33,7 @@ def stored_state(small: SmallState) -> schema.State:
 
 def live_state(state: schema.State) -> SmallState:
     found = state.found.get("changes", b"")
-    ends = [LoopEnd(end.steps, _live_rng(end.rng), end.changes) for end in state.earlier_loops]
+    ends = [LoopEnd(end.steps, _live_rng(end.rng), end.changes, end.reads) for end in state.earlier_loops]
     return SmallState(
         RankState(state.entries, _live_rng(state.rng), _live_position(state), state.loader_rngs, found, ends),
         ReplicatedState(state.replicated_entries, state.modes, state.gradients, state.frozen),

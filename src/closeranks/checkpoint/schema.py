@@ -73,6 +73,7 @@ class LoopEnd(msgspec.Struct, array_like=True):
     steps: int
     rng: Rng
     changes: bytes
+    reads: bytes = b""
 
 
 class State(msgspec.Struct, kw_only=True):

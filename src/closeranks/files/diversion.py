@@ -79,7 +79,8 @@ class Diversion:
         if self.purpose is Purpose.SET_UP and (not self._is_provisional() or "/.cache/" in path + "/"):
             return True
         # Other programs and native code may be pointed at a temporary folder.
-        return _is_called_by("tempfile") and os.path.dirname(path) == tempfile.gettempdir()
+        is_temporary = _is_called_by("tempfile", "closeranks.program.temporary")
+        return is_temporary and os.path.dirname(path) == tempfile.gettempdir()
 
     def reset(self) -> None:
         """Forget what has been diverted so far."""
@@ -186,9 +187,9 @@ def is_scripts_call(*, or_ours: bool = False) -> bool:
     return True
 
 
-def _is_called_by(module: str) -> bool:
+def _is_called_by(*modules: str) -> bool:
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_globals.get("__name__") != module:
+    while frame is not None and frame.f_globals.get("__name__") not in modules:
         frame = frame.f_back
     return frame is not None
 

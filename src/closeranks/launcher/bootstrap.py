@@ -20,7 +20,7 @@ from closeranks.control.client import Client, connect
 from closeranks.control.environment import wants_stock_backend
 from closeranks.control.messages import Dump, Dumped, Exiting
 from closeranks.control.seat_memory import SET_UP
-from closeranks.program import folder, importer, runner
+from closeranks.program import folder, importer, runner, temporary
 from closeranks.program.folder import ProgramFolder
 from closeranks.program.importer import Importer
 from closeranks.program.record import SetUpRecord
@@ -110,9 +110,11 @@ def main(arguments: list[str]) -> None:
         _run(client, program, sys.argv[0])
     except SystemExit as ending:
         if ending.code and os.getpid() == client.pid:
+            temporary.note_failure()
             client.send(Exiting())
         raise
     except (Exception, KeyboardInterrupt) as error:
+        temporary.note_failure()
         client.let_cause_come_first(error)
         error = error.with_traceback(_without_our_frames(error.__traceback__))
         sys.excepthook(type(error), error, error.__traceback__)

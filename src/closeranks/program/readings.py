@@ -1,4 +1,4 @@
-"""What a set-up reads from outside: clocks, entropy, small files, whether files exist, and rows' ids.
+"""What a set-up reads from outside: clocks, entropy, small files, whether files exist, temporary names, rows' ids.
 
 A seat's first holder records these, and a newcomer is answered from the record. So a seed from the clock, a
 folder named after the time, a configuration file that has been edited since, and a checkpoint that the job
@@ -18,6 +18,7 @@ import os
 import random
 import stat
 import sys
+import tempfile
 import threading
 import time
 from collections import deque
@@ -30,8 +31,9 @@ from typing import Any
 
 from closeranks._util.imports import Replacement, is_library, set_methods
 from closeranks.files import usage
-from closeranks.files.diversion import is_scripts_call, undiverted
+from closeranks.files.diversion import Purpose, current, is_scripts_call, undiverted
 from closeranks.files.interception import Listing
+from closeranks.program import temporary
 from closeranks.program.record import FILE, ReadingLog
 
 _Call = Callable[..., Any]
@@ -100,6 +102,12 @@ def _scripts_frame(helpers: tuple[str, ...] | None) -> FrameType | None:
     return None
 
 
+def line_of(frame: FrameType) -> str:
+    """A line is known by its text, which outlasts an edit above it."""
+    with undiverted():
+        return f"{frame.f_code.co_name}: {linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()}"
+
+
 class Readings:
     """Records from its making until `close`. With `answers` it gives those first, as far as they go."""
 
@@ -133,7 +141,14 @@ class Readings:
         return self._log
 
     def _replace(self, module: ModuleType, name: str, call: _Call) -> None:
-        replacement = Replacement(module, name, call)
+        def call_latest(real: _Call, /, *args: Any, **kwargs: Any) -> Any:
+            """After `from time import time` above `cr.init`, the script calls this one in later sections."""
+            latest = getattr(module, name)
+            if latest is not replacement and isinstance(latest, Replacement) and latest.__wrapped__ is real:
+                return latest(*args, **kwargs)
+            return call(real, *args, **kwargs)
+
+        replacement = Replacement(module, name, call_latest)
         self._set(module, name, replacement)
 
     def _set(self, owner: Any, name: str, value: Any) -> None:
@@ -164,6 +179,8 @@ class Readings:
         self._replace(os, "stat", self._stat)
         self._replace(os, "listdir", self._listdir)
         self._replace(os, "scandir", self._scandir)
+        self._replace(tempfile, "mkdtemp", self._temporary)
+        self._replace(tempfile, "_mkstemp_inner", self._temporary)
         self._set(usage.watch, "as_at_first", self._row_id)
         variable = type(os.environ).__getitem__
         self._set(type(os.environ), "__getitem__", lambda env, key: self._variable(variable, env, key))
@@ -200,14 +217,9 @@ class Readings:
         return value
 
     def _at(self, frame: FrameType, source: str, read: Callable[[], Any], shift: float = 0) -> Any:
-        """Each line has its own sequence, so code that a newcomer skips does not shift the others'.
-
-        A line is known by its text, which outlasts an edit above it.
-        """
+        """Each line has its own sequence, so code that a newcomer skips does not shift the others'."""
         self.is_unrepeatable |= source not in (_STOPWATCH, _ROW)
-        with undiverted():
-            line = linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()
-        return self.take(f"{source} in {frame.f_code.co_name}: {line}", read, shift)
+        return self.take(f"{source} in {line_of(frame)}", read, shift)
 
     def _clock(self, shift: float, real: _Call) -> Any:
         if (frame := self._caller()) is None:
@@ -229,6 +241,15 @@ class Readings:
     def _entropy(self, real: _Call, size: int, /) -> Any:
         frame = self._caller()
         return real(size) if frame is None or size > 1024 else self._at(frame, "entropy", partial(real, size))
+
+    def _temporary(self, real: _Call, *args: Any, **kwargs: Any) -> Any:
+        """A rehearsal keeps its own, or it would remove the live rank's as it ends."""
+        made = real(*args, **kwargs)
+        frame = self._caller(("tempfile", "closeranks"))
+        if frame is None or ((diversion := current()) and diversion.purpose is Purpose.REHEARSAL):
+            return made
+        path = os.fsencode(made[1] if isinstance(made, tuple) else made)
+        return temporary.take_over(made, self._at(frame, "a temporary name", lambda: path))
 
     def _row_id(self, read: Callable[[], Any]) -> Any:
         frame = self._caller(None)

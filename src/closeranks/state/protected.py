@@ -16,7 +16,7 @@ from closeranks.state import codec, side_effects
 from closeranks.state.data.feed import Feed
 from closeranks.state.data.origins import Origin
 from closeranks.state.data.position import SavedPosition
-from closeranks.state.discovery import Finder, MissingError, UnrestorableError
+from closeranks.state.discovery import Finder, LeftOutError, UnrestorableError
 from closeranks.state.discovery.memory import Extent, extent_of
 from closeranks.state.discovery.placement import CHANGED, Bulk
 from closeranks.state.entries import (
@@ -42,6 +42,8 @@ class LoopEnd(msgspec.Struct, array_like=True, frozen=True):
     steps: int
     generators: RngState
     found: bytes
+    reads: bytes = b""
+    """What the code from there to the next loop read out of tensors."""
 
 
 class RankState(msgspec.Struct, array_like=True):
@@ -55,6 +57,8 @@ class RankState(msgspec.Struct, array_like=True):
     found: bytes = b""
     """What the loop has changed: `discovery.schema.Changes`. If it is empty, nothing was looked for."""
     earlier_loops: list[LoopEnd] = []
+    steps: int | None = None
+    """How many the script asked of this loop. Only snapshots have it, since a resume may ask for more."""
 
 
 class ReplicatedState(msgspec.Struct, array_like=True):
@@ -102,6 +106,7 @@ class ProtectedState:
         self.device = device
         self.finder = finder
         self.earlier_loops: list[LoopEnd] = []
+        self.steps: int | None = None
         given = unwrapped(state)
         values = {name: value for name, (value, _) in given.items()}
         reached = None if finder is None else finder.begin(values, data)
@@ -237,6 +242,7 @@ class ProtectedState:
         shared = {name: parts.pop(name) for name in list(parts) if self.entries[name].shares_small}
         own = RankState(parts, generators, self.feed.position if self.feed else None, loaders)
         own.earlier_loops = self.earlier_loops
+        own.steps = self.steps
         small = SmallState(own, ReplicatedState(shared, self.modes()))
         if self.finder is not None:
             weights = self._weights(known)
@@ -378,11 +384,15 @@ class ProtectedState:
             self._arriving = None
             self._found = None
 
-    def check_all_found(self, small: SmallState) -> None:
-        """After a `go_to` that must be exact. Only code that has been edited since may lack a place."""
+    def make_exact(self, small: SmallState) -> None:
+        """After a `go_to` that must be. Only code that has been edited since may differ from what was stored."""
         lost = sorted(set(self.not_found))
         self.not_found = []
-        if lost and self.finder is not None and self.finder.is_of_this_code(small.own.found):
+        steps = self.steps if small.own.steps is None else small.own.steps
+        if (not lost and steps == self.steps) or not (self.finder and self.finder.is_of_this_code(small.own.found)):
+            return
+        self.steps = steps  # A newcomer may have worked its own out from weights that were not yet loaded.
+        if lost:
             raise UnrestorableError(
                 f"the loop has changed {', '.join(f'`{name}`' for name in lost[:8])}, and a replacement's "
                 "set-up has not made what that needs. Make it in every run of the set-up. If no result "
@@ -401,7 +411,7 @@ class ProtectedState:
 
 def _no_large_tensor(part: str, name: str, like: Tensor | None) -> Tensor:
     if like is None:
-        raise MissingError
+        raise LeftOutError
     return like
 
 

@@ -52,7 +52,7 @@ class Loop:
         check_bytecode()
         self.state = state
         self.wrappers = wrappers
-        self.count = count
+        state.steps = count
         self.sequence = config.sequence
         state.earlier_loops = self.sequence.ends
         self.index = self.first_step
@@ -148,7 +148,7 @@ class Loop:
         if self.checkpoints.resumer.loop_was_left or (self._until is not None and self._until()):
             return True
         feed = self.state.feed
-        count = self.count if feed is None or feed.steps is None else feed.steps
+        count = self.state.steps if feed is None or feed.steps is None else feed.steps
         return count is not None and self.index - self.first_step >= count
 
     def next_step(self) -> Step | None:

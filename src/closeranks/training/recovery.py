@@ -334,7 +334,7 @@ class Recovery:
             raise UnrestorableError(f"the job cannot go back to step {step}: {small.unrestorable}")
         self._loop.index = step
         self._loop.state.go_to(step, small)
-        self._loop.state.check_all_found(small)
+        self._loop.state.make_exact(small)
         if self._scanned is not None:
             self._scanned.begin()
         if self.snapshots.confirmed is not None:

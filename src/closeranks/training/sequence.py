@@ -3,18 +3,21 @@
 Steps are numbered through all of them, wherever closeranks speaks of one; only `step.index` starts again. To
 get to a later loop, a newcomer or a resumed job passes through the earlier ones without a step. Each leaves
 the variables and the generators as it did when it ran, and the code between them runs with its writes
-diverted, since the weights are not yet the right ones.
+diverted, since the weights are not yet the right ones. What it reads of them is answered; see `tensor_reads`.
 """
 
 import atexit
 import sys
 from contextlib import ExitStack
 
+from msgspec.structs import replace
+
 from closeranks.checkpoint.errors import LaterLoopError
 from closeranks.checkpoint.stopping import fail_at_exit
 from closeranks.files import handles, interception, trackers
 from closeranks.files.diversion import Diversion, Purpose, diverting, owe_folders
 from closeranks.state.protected import LoopEnd, ProtectedState
+from closeranks.training import tensor_reads
 
 
 class LoopSequence:
@@ -50,11 +53,18 @@ class LoopSequence:
 
     def note_end(self, state: ProtectedState, steps: int) -> None:
         self.ends = [*state.earlier_loops, state.loop_end(steps)]
+        if state.finder is not None:
+            room = tensor_reads.MOST_BYTES - sum(len(end.reads) for end in self.ends)
+            self._stretch.enter_context(tensor_reads.recording(self._keep_reads, room))
+
+    def _keep_reads(self, reads: bytes) -> None:
+        self.ends[-1] = replace(self.ends[-1], reads=reads)
 
     def pass_loop(self, state: ProtectedState) -> None:
         self.ends = self._ahead[: len(self.ends) + 1]
         state.pass_loop(self.ends[-1])
         self._stretch.enter_context(trackers.muted())
+        self._stretch.enter_context(tensor_reads.answering(self.ends[-1].reads))
 
     def divert_writes(self) -> None:
         """Until the next loop. The last stretch may fill a cache that this host lacks, but no other file:
@@ -71,8 +81,8 @@ class LoopSequence:
         print(
             f"closeranks: the job was to go on in the script's loop number {len(self._ahead) + 1}, but the "
             f"script ended after {len(self.ends)}. On the way there, the code between two loops runs again "
-            "before the weights are loaded, so it must not decide by them whether to go on. Decide that "
-            "inside a loop.",
+            "before the weights are loaded, and it has decided by them in a way that was not recorded, as by "
+            "a library's call or a tensor's shape. Decide that inside a loop.",
             file=sys.stderr,
             flush=True,
         )

@@ -101,3 +101,18 @@ def test_a_spare_does_nothing_beside_a_script_that_never_calls_init(tmp_path):
     run = launch(tmp_path, script, ranks=1, fork=False)
     assert len(run.events("worker_started")) == 2
     assert [file.name for file in tmp_path.glob("ran-*")] == [f"ran-{run.pids()[0]}"]
+
+
+@pytest.mark.parametrize("flags", [["--spares=0"], ["--rehearse"]])
+def test_what_the_loop_keeps_in_the_set_ups_temporary_places_outlives_a_kill_and_an_exception(flags, tmp_path):
+    (temporary := tmp_path / "tmp").mkdir()
+    faults = [fault("wait", 0, "start", 2, file="go"), kill(0, "start", 3), fault("raise", 1, "start", 4)]
+    with Run(tmp_path, SCRIPTS / "temporary.py", ranks=2, faults=faults, flags=flags) as run:
+        if "--rehearse" in flags:
+            run.wait_for("spare_rehearsed")
+        (tmp_path / "go").touch()
+        run.check_finished()
+    assert run.lost_ranks() == [0, 1], run.output
+    assert all(result["found"] == [result["expected"]] * 5 for result in run.results())
+    kept = [path for path in temporary.rglob("*") if path.is_file() and b"trained since" in path.read_bytes()]
+    assert len(kept) == 4, "only those of mkdtemp and mkstemp stay"

@@ -39,6 +39,29 @@ def test_a_job_that_ended_there_resumes_there(point, step, calm, tmp_path):
     assert run.results() == calm
 
 
+@pytest.fixture(scope="module")
+def steered(tmp_path_factory):
+    return launch(tmp_path_factory.mktemp("steered"), "steered_between_loops.py", **PAIR).results()
+
+
+def test_newcomers_go_the_way_that_the_weights_had_decided(steered, tmp_path):
+    """A kill between two loops replaces both ranks, so that no survivor is there to disagree."""
+    faults = [
+        kill(1, "epoch 3", 1),
+        kill(0, "hard samples", 3),
+        kill(1, "after hard samples"),
+        kill(0, "after by a shape"),
+    ]
+    assert launch(tmp_path, "steered_between_loops.py", faults=faults, **PAIR).results() == steered
+
+
+def test_so_does_a_resumed_job(steered, tmp_path):
+    arguments = "steered_between_loops.py", tmp_path / "checkpoints"
+    faults = [kill(1, "hard samples", 3)]
+    launch_to_failure(tmp_path / "first", *arguments, faults=faults, flags=["--max-restarts=0"], **PAIR)
+    assert launch(tmp_path / "second", *arguments, **PAIR).results() == steered
+
+
 def test_the_code_between_loops_leaves_files_and_tensorboard_as_with_no_fault(tmp_path):
     """Rank 1 does as rank 0 does, and is never lost."""
     boards = pytest.importorskip("tensorboard.backend.event_processing.event_multiplexer")

@@ -216,6 +216,9 @@ class Feed:
         elif isinstance(position, bytes):
             position = format1.upgrade(position, self.cursor.parts, steered)
         sharding = self.cursor.sharding
+        if sharding and position.global_place and position.global_place.order != sharding.name:
+            restore()  # The code between two loops may have picked the samples, by weights not yet loaded.
+            sharding = self.cursor.sharding = Sharding.of(self.data, self.global_batch)
         if sharding and position.global_place and position.global_place.layout != sharding.layout:
             position = self.at_global_place(position)
         self._find_end(step, position)

@@ -19,8 +19,8 @@ back too, identities and aliases are kept, and what the loop never changed is ne
 """
 
 from closeranks.state.discovery.finder import Finder
-from closeranks.state.discovery.restore import MissingError
+from closeranks.state.discovery.restore import LeftOutError, MissingError
 from closeranks.state.discovery.schema import UnrestorableError
 from closeranks.state.discovery.scope import transient
 
-__all__ = ["Finder", "MissingError", "UnrestorableError", "transient"]
+__all__ = ["Finder", "LeftOutError", "MissingError", "UnrestorableError", "transient"]

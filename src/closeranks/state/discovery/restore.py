@@ -53,6 +53,10 @@ class MissingError(LookupError):
     """What was stored refers to something that this process's set-up has not made."""
 
 
+class LeftOutError(MissingError):
+    """A `Fetch` has no such tensor, and one that stands in its place is to stay."""
+
+
 class _LostGraph(torch.autograd.Function):
     """A tensor comes back without the graph that made it. No backward pass may go on as if it had none."""
 
@@ -397,7 +401,12 @@ class Restore:
         # Any other object that stands there now may belong to something that is not walked.
         is_plumbing = made.recipe[0] == "plumbing"  # A library's thread may hold it, to answer.
         may_use = is_free and (self._is_trusted or is_plumbing or live in self._around.later)
-        value = self._shell(made.recipe, live if may_use else _ABSENT, live)
+        try:
+            value = self._shell(made.recipe, live if may_use else _ABSENT, live)
+        except LeftOutError:
+            if not isinstance(live, Tensor | np.ndarray):
+                raise
+            return live
         if number in self._made:  # Its recipe led back to it.
             return self._made[number]
         self._made[number] = value

@@ -68,7 +68,7 @@ class Snapshot:
             tensor.copy_(saved)
         state.restore_bulk(outline, room)
         state.go_to(self.step, small)
-        state.check_all_found(small)
+        state.make_exact(small)
 
 
 class Job:
