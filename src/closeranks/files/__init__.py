@@ -8,6 +8,7 @@ logs.py          files that grow step by step, and are cut back when the steps a
 handlers.py      logs that roll over, and lines that wait in memory
 trackers.py      TensorBoard's event files
 journal.py       an undo log of files that are made, rewritten, moved and removed
+set_up_files.py  what the set-up writes and the loop removes
 usage.py         what the loops read and write in stores: databases.py and rows.py for SQLite, shelves.py,
                  hdf5.py and lmdb_stores.py
 """

@@ -17,7 +17,17 @@ from types import ModuleType
 from typing import Any
 
 from closeranks._util.imports import Replacement, after_import, replace_everywhere
-from closeranks.files import handlers, handles, hdf5, journal, lmdb_stores, shelves, trackers, usage
+from closeranks.files import (
+    handlers,
+    handles,
+    hdf5,
+    journal,
+    lmdb_stores,
+    set_up_files,
+    shelves,
+    trackers,
+    usage,
+)
 from closeranks.files.diversion import (
     Diversion,
     Purpose,
@@ -57,6 +67,11 @@ def _absolute(path: Any, dir_fd: int | None = None) -> str | None:
     return None if is_kernels else found
 
 
+def _before_writing(path: Any) -> None:
+    make_owed_folder(path)
+    set_up_files.note(path)
+
+
 @contextmanager
 def _changing(diversion: Diversion) -> Iterator[Overlay]:
     diversion.on_divert()
@@ -74,7 +89,7 @@ def _located(diversion: Diversion, path: Any, dir_fd: int | None = None) -> Any:
 
 def _os_open(real: _Call, path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None) -> Any:
     if flags & os.O_CREAT:
-        make_owed_folder(path)
+        _before_writing(path)
     if (diversion := current()) is None:
         return real(path, flags, mode, dir_fd=dir_fd)
     if not is_writing(flags) or flags & os.O_TMPFILE == os.O_TMPFILE:
@@ -111,7 +126,7 @@ def _open(
     if is_plain and diversion is not None:
         opener = partial(os.open, mode=0o666)
     if is_plain and mode.strip("rbt"):
-        make_owed_folder(file)
+        _before_writing(file)
     if not (is_plain and mode.strip("rbt") and is_scripts_call()):
         return real(file, mode, buffering, encoding, errors, newline, closefd, opener)
     is_new = "a" in mode and not os.path.exists(file)
@@ -201,7 +216,7 @@ def _scandir(real: _Call, path: Any = None) -> Any:
 def _change(act: _Call, real: _Call, path: Any, *args: Any, **kwargs: Any) -> Any:
     """`act` takes the diversion, the absolute path, and a function that makes the real call on any path."""
     if act is _mkdir:
-        make_owed_folder(path)
+        _before_writing(path)
     if (diversion := current()) is None:
         return real(path, *args, **kwargs)
     with _changing(diversion):
@@ -242,7 +257,7 @@ def _rmtree(real: _Call, path: Any, ignore_errors: bool = False, *args: Any, **k
 
 
 def _rename(real: _Call, src: Any, dst: Any, **folders: Any) -> Any:
-    make_owed_folder(dst)
+    _before_writing(dst)
     if (diversion := current()) is None:
         return real(src, dst, **folders)
     with _changing(diversion) as overlay:
@@ -261,6 +276,7 @@ def _symlink(real: _Call, src: Any, dst: Any, *args: Any, **kwargs: Any) -> Any:
             target = os.path.normpath(os.path.join(os.path.dirname(path), os.fsdecode(src)))
             real(src if place == path else overlay.locate(target), place)
 
+    _before_writing(dst)
     return _change(act, partial(real, src), dst, *args, **kwargs)
 
 
@@ -357,7 +373,7 @@ def _replace_native(dotted: str, position: int, keyword: str, flags: int, module
     def call(*args: Any, **kwargs: Any) -> Any:
         path = args[position] if position < len(args) else kwargs.get(keyword)
         if is_writing(flags):
-            make_owed_folder(path)
+            _before_writing(path)
         if (diversion := current()) is not None:
             if keyword in kwargs:
                 kwargs[keyword] = _redirected(kwargs[keyword], flags, diversion)

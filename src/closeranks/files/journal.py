@@ -29,6 +29,7 @@ from types import FrameType
 from typing import NamedTuple
 
 from closeranks._util.imports import is_library
+from closeranks.files import set_up_files
 from closeranks.files.diversion import current, is_undiverted, undiverted
 from closeranks.files.overlay import SCRATCH
 
@@ -346,6 +347,8 @@ class Journal:
             _check_may_stay(since, listed)
         stored = _stored_in(since)
         rolled = set() if is_lossy else {entry.path for entry in since if entry.act == Act.ROLLED}
+        if not is_lossy:
+            set_up_files.remove_again({entry.path for entry in since if _can_come_back(entry)})
         for entry in reversed(since):
             with suppress(OSError):
                 if entry.path in rolled and entry.act in (Act.MOVED, Act.REMOVED):
@@ -377,6 +380,10 @@ def _stored_in(since: list[Entry]) -> dict[tuple[str, str], list[str]]:
                 )
             stored.setdefault((entry.act, entry.path), []).append(entry.other)
     return stored
+
+
+def _can_come_back(entry: Entry) -> bool:
+    return entry.act == Act.REMOVED or (entry.act == Act.MOVED and os.path.lexists(entry.other))
 
 
 def _make_way(entry: Entry) -> None:

@@ -1,4 +1,4 @@
-"""What a set-up reads from outside: clocks, entropy, small files, whether files exist, temporary names, rows' ids.
+"""What a set-up reads from outside: clocks, entropy, small files, whether files exist, and new names and ids.
 
 A seat's first holder records these, and a newcomer is answered from the record. So a seed from the clock, a
 folder named after the time, a configuration file that has been edited since, and a checkpoint that the job
@@ -105,7 +105,9 @@ def _scripts_frame(helpers: tuple[str, ...] | None) -> FrameType | None:
 def line_of(frame: FrameType) -> str:
     """A line is known by its text, which outlasts an edit above it."""
     with undiverted():
-        return f"{frame.f_code.co_name}: {linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()}"
+        return (
+            f"{frame.f_code.co_name}: {linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()}"
+        )
 
 
 class Readings:

@@ -11,41 +11,42 @@ import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, wraps
+from pathlib import Path
 from typing import Any
 
-_paths: set[str | bytes] = set()
-_spared: list[str | bytes] = []
+_paths: set[str] = set()
+_spared: list[Path] = []
 """The script has removed these while an exception was under way. They go when it ends well."""
 _has_failed = False
 os.register_at_fork(after_in_child=_spared.clear)
 
 
 def take_over(made: Any, first: bytes) -> Any:
-    """`made` is what `mkdtemp` or `mkstemp` has just returned, and `first` the path that they gave at first."""
+    """`made` is what `mkdtemp` or `mkstemp` has just returned, and `first` is the first holder's path."""
     _guard_removals()
     descriptor, fresh = made if isinstance(made, tuple) else (None, made)
     path = os.fsdecode(first) if isinstance(fresh, str) else first
-    if path != fresh and not _move(fresh, path, descriptor):
+    if path != fresh and not _move(Path(os.fsdecode(fresh)), Path(os.fsdecode(path)), descriptor):
         path = fresh
-    _paths.add(path)
+    _paths.add(os.fsdecode(path))
     return path if descriptor is None else (descriptor, path)
 
 
-def _move(fresh: Any, path: Any, descriptor: int | None) -> bool:
+def _move(fresh: Path, path: Path, descriptor: int | None) -> bool:
     """Another host may have no such place, and there the name may be another user's."""
     with suppress(OSError):
         if not os.path.lexists(path):
-            os.rename(fresh, path)
-        elif os.lstat(path).st_uid != os.getuid():
+            fresh.rename(path)
+        elif path.lstat().st_uid != os.getuid():
             return False
         elif descriptor is None:
-            os.rmdir(fresh)
+            fresh.rmdir()
         else:
             # A repeated set-up gets a private file by this, until it ends. Any other gets an error.
             private = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_TRUNC)
             os.dup2(private, descriptor, inheritable=False)
             os.close(private)
-            os.unlink(fresh)
+            fresh.unlink()
         return True
     return False
 
@@ -56,16 +57,16 @@ def note_failure() -> None:
 
 
 def _is_spared(path: str | bytes) -> bool:
-    is_spared = path in _paths and (_has_failed or isinstance(sys.exception(), Exception))
+    is_spared = os.fsdecode(path) in _paths and (_has_failed or isinstance(sys.exception(), Exception))
     if is_spared:
-        _spared.append(path)
+        _spared.append(Path(os.fsdecode(path)))
     return is_spared
 
 
 def _remove_spared() -> None:
     for path in [] if _has_failed else _spared:
         with suppress(OSError):
-            (shutil.rmtree if os.path.isdir(path) else os.unlink)(path)
+            (shutil.rmtree if path.is_dir() else os.unlink)(path)
 
 
 @cache

@@ -5,7 +5,7 @@ import os
 import msgspec
 
 from closeranks._compat import kernels
-from closeranks.files import journal
+from closeranks.files import journal, set_up_files
 from closeranks.files.handles import mark_logs, rewind_files, rewind_logs
 from closeranks.state import UnrestorableError
 
@@ -16,13 +16,18 @@ class Surroundings(msgspec.Struct, array_like=True, frozen=True):
     shapes: bytes = b""
     """What Dynamo had seen, which decides how it compiles."""
     files: journal.Mark = ("", 0)
+    gone: list[bytes] = []
+    """Of the files that the set-up had written."""
 
     @classmethod
     def capture(cls, rank: int) -> "Surroundings":
         logs = {os.fsencode(path): mark for path, mark in mark_logs().items()}
-        return cls(logs, kernels.shape_history(), journal.mark(rank))
+        return cls(
+            logs, kernels.shape_history(), journal.mark(rank), list(map(os.fsencode, set_up_files.gone()))
+        )
 
     def rewind_files(self, rank: int) -> None:
+        set_up_files.remove_again(set(map(os.fsdecode, self.gone)))
         try:
             rewind_files(rank, self.files)
         except journal.LostFileError as error:

@@ -385,11 +385,13 @@ class ProtectedState:
             self._found = None
 
     def make_exact(self, small: SmallState) -> None:
-        """After a `go_to` that must be. Only code that has been edited since may differ from what was stored."""
+        """After a recovery's `go_to`. Only code that has been edited since may differ from what was stored."""
         lost = sorted(set(self.not_found))
         self.not_found = []
         steps = self.steps if small.own.steps is None else small.own.steps
-        if (not lost and steps == self.steps) or not (self.finder and self.finder.is_of_this_code(small.own.found)):
+        if (not lost and steps == self.steps) or not (
+            self.finder and self.finder.is_of_this_code(small.own.found)
+        ):
             return
         self.steps = steps  # A newcomer may have worked its own out from weights that were not yet loaded.
         if lost:

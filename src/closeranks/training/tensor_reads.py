@@ -38,7 +38,9 @@ def _intercepting(read: _Read) -> Iterator[None]:
         @wraps(real)
         def method(tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
             frame = sys._getframe().f_back
-            is_ours = type(tensor) in (Tensor, nn.Parameter) and (os.getpid(), threading.get_ident()) == caller
+            is_ours = (
+                type(tensor) in (Tensor, nn.Parameter) and (os.getpid(), threading.get_ident()) == caller
+            )
             if not (is_ours and frame is not None and is_scripts_code(frame)):
                 return real(tensor, *args, **kwargs)
             return read(f"{name} in {line_of(frame)}", tensor, partial(real, tensor, *args, **kwargs))

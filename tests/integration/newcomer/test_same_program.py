@@ -104,7 +104,9 @@ def test_a_spare_does_nothing_beside_a_script_that_never_calls_init(tmp_path):
 
 
 @pytest.mark.parametrize("flags", [["--spares=0"], ["--rehearse"]])
-def test_what_the_loop_keeps_in_the_set_ups_temporary_places_outlives_a_kill_and_an_exception(flags, tmp_path):
+def test_what_the_loop_keeps_in_the_set_ups_temporary_places_outlives_a_kill_and_an_exception(
+    flags, tmp_path
+):
     (temporary := tmp_path / "tmp").mkdir()
     faults = [fault("wait", 0, "start", 2, file="go"), kill(0, "start", 3), fault("raise", 1, "start", 4)]
     with Run(tmp_path, SCRIPTS / "temporary.py", ranks=2, faults=faults, flags=flags) as run:
@@ -116,3 +118,9 @@ def test_what_the_loop_keeps_in_the_set_ups_temporary_places_outlives_a_kill_and
     assert all(result["found"] == [result["expected"]] * 5 for result in run.results())
     kept = [path for path in temporary.rglob("*") if path.is_file() and b"trained since" in path.read_bytes()]
     assert len(kept) == 4, "only those of mkdtemp and mkstemp stay"
+
+
+def test_a_newcomer_brings_back_no_file_of_the_set_up_that_the_loop_has_removed(tmp_path):
+    faults = [kill(0, "start", 6), kill(0, "start", 7), kill(1, "start", 5)]
+    for result in launch(tmp_path, SCRIPTS / "rotating.py", ranks=2, faults=faults).results():
+        assert (result["seen"], result["files"]) == ("trained" * 99, {"old": "trained" * 99})

@@ -269,7 +269,9 @@ class Finder:
     def constants(self) -> dict[str, Any]:
         """The tensors and arrays of the set-up that no entry restores, by name. Of very many, the largest."""
         assert self._baseline is not None and self._memory is not None
-        own = sorted((each for each in self._memory.own if each.can_be_set), key=lambda each: -each.owner.nbytes)
+        own = sorted(
+            (each for each in self._memory.own if each.can_be_set), key=lambda each: -each.owner.nbytes
+        )
         return {self._baseline.name_of(each.owner): each.contents for each in own[:_NAMED_CONSTANTS]}
 
     def room(self) -> dict[str, Tensor]:
