@@ -385,7 +385,7 @@ class ProtectedState:
             self._found = None
 
     def make_exact(self, small: SmallState) -> None:
-        """After a recovery's `go_to`. Only code that has been edited since may differ from what was stored."""
+        """After a recovery's `go_to`. Only code that was edited since may differ from what was stored."""
         lost = sorted(set(self.not_found))
         self.not_found = []
         steps = self.steps if small.own.steps is None else small.own.steps
