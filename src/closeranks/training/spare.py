@@ -8,7 +8,6 @@ from importlib import import_module
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
 
 from closeranks._compat import inductor
 from closeranks._compat.dtensors import sharded_alone
@@ -40,9 +39,8 @@ def warm_up(device_type: str, index: int | None) -> None:
         _load_collective_library(device)
         torch.accelerator.synchronize()
         torch.get_device_module(device).empty_cache()
-    model = nn.Sequential(nn.Embedding(1, 1), nn.TransformerEncoderLayer(1, 1, 1))
-    look_ahead({"model": model, "optimizer": _adam(model), "data": DataLoader(TensorDataset(torch.zeros(1)))})
     generators.restore(device)
+    look_ahead()
     gc.collect()  # A full collection takes a tenth of a second, and would otherwise be due in the set-up.
 
 

@@ -342,13 +342,12 @@ class Finder:
                     yield name, (msgspec.msgpack.encode(contents), tensors)
 
 
-def look_ahead(sample: Mapping[str, Any]) -> None:
-    """For a spare: the part of a first search that needs no set-up. `sample` has the commonest classes."""
+def look_ahead() -> None:
+    """For a spare: the part of a first search that needs no set-up."""
     scope = Scope()
     scope.own_modules(set(sys.modules))
     for _, frame in roots.users_frames(scope):
         study(frame.f_code)
-    Baseline(scope).walk([Root("sample", "", sample)])
 
 
 def _is_running(root: Any) -> bool:
