@@ -3,6 +3,7 @@
 import csv
 import ctypes
 import gc
+import pkgutil
 import sys
 import sysconfig
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -117,8 +118,11 @@ class Replacement:
     def __hash__(self) -> int:
         return hash(self.__wrapped__)
 
-    def __reduce__(self) -> str:
-        return self.__name__
+    def __reduce__(self) -> Any:
+        """The script may still hold one that its module no longer has."""
+        if getattr(sys.modules[self.__module__], self.__name__) is self:
+            return self.__name__
+        return pkgutil.resolve_name, (f"{self.__module__}:{self.__name__}",)
 
     def __repr__(self) -> str:
         return repr(self.__wrapped__)

@@ -1,5 +1,6 @@
 """File objects that the script has opened for writing. They outlive the diversion in which they began."""
 
+import atexit
 import fcntl
 import io
 import os
@@ -101,7 +102,7 @@ class FileIO(_Guarded, io.FileIO):
     pass
 
 
-_handles: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_handles: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 os.register_at_fork(after_in_child=_handles.clear)
 
 
@@ -127,18 +128,38 @@ def guard(file: Any, path: str, newline: str | None, diversion: Diversion | None
         handle.adopt(is_new=is_new)
     elif handle.fileno() in diversion.opened:
         handle.origin = diversion.opened
-    _handles.add(handle)
+    _handles[id(handle)] = handle
     return handle
+
+
+def _alive() -> list[Any]:
+    """Another thread may be opening one."""
+    return [handle for reference in _handles.valuerefs() if (handle := reference()) is not None]
 
 
 def _flushed() -> list[Any]:
     """The handles that are open, with nothing left in their buffers."""
     found = []
-    for handle in list(_handles):
+    for handle in _alive():
         with suppress(ValueError, OSError):  # Closed, detached, or on a full disk: the script will see that.
             handle.flush()
             found.append(handle)
     return found
+
+
+@atexit.register
+def flush_all() -> None:
+    """Python would flush a file as the script drops it, but the search for state may still hold it."""
+    _flushed()
+
+
+def flush_before_reading(path: Any) -> None:
+    """Likewise."""
+    if _handles and threading.current_thread() is threading.main_thread():
+        whole = os.path.abspath(os.fsdecode(path))
+        for handle in [each for each in _alive() if each.path == whole]:
+            with suppress(ValueError, OSError):
+                handle.flush()
 
 
 def _reconnect(descriptor: int, path: str, inode: int) -> None:

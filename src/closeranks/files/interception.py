@@ -127,6 +127,8 @@ def _open(
         opener = partial(os.open, mode=0o666)
     if is_plain and mode.strip("rbt"):
         _before_writing(file)
+    elif is_plain:
+        handles.flush_before_reading(file)
     if not (is_plain and mode.strip("rbt") and is_scripts_call()):
         return real(file, mode, buffering, encoding, errors, newline, closefd, opener)
     is_new = "a" in mode and not os.path.exists(file)

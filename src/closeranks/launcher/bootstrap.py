@@ -20,6 +20,7 @@ from closeranks.control.client import Client, connect
 from closeranks.control.environment import wants_stock_backend
 from closeranks.control.messages import Dump, Dumped, Exiting
 from closeranks.control.seat_memory import SET_UP
+from closeranks.files import handles
 from closeranks.program import folder, importer, runner, temporary
 from closeranks.program.folder import ProgramFolder
 from closeranks.program.importer import Importer
@@ -115,6 +116,7 @@ def main(arguments: list[str]) -> None:
         raise
     except (Exception, KeyboardInterrupt) as error:
         temporary.note_failure()
+        handles.flush_all()  # At the exit it would be after a newcomer has cut the logs back.
         client.let_cause_come_first(error)
         error = error.with_traceback(_without_our_frames(error.__traceback__))
         sys.excepthook(type(error), error, error.__traceback__)

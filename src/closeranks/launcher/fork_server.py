@@ -8,6 +8,7 @@ import sys
 from importlib import import_module
 
 import msgspec
+import psutil
 
 from closeranks.control.channel import Channel
 
@@ -60,13 +61,15 @@ def _fork_for_agent(channel: Channel[Request]) -> bool:
     return False
 
 
-def _thaw_for_triton() -> None:
-    """A Triton that is built with nanobind reports what is never collected as a leak.
+def _thaw_if_needed() -> None:
+    """To collect all of torch adds over a second to an exit, and what its garbage holds is never closed.
 
-    Only for that is it worth collecting all of torch, which adds over a second to an exit.
+    A file that the script has left open would lose its last lines. And a Triton that is built with nanobind
+    reports what is never collected as a leak.
     """
     names = getattr(sys.modules.get("triton._C.libtriton"), "__dict__", {})
-    if any(type(value).__module__ == "nanobind" for value in names.values()):
+    is_writing = any(file.fd > 2 and file.mode != "r" for file in psutil.Process().open_files())
+    if is_writing or any(type(value).__module__ == "nanobind" for value in names.values()):
         gc.unfreeze()
 
 
@@ -77,7 +80,7 @@ def main() -> None:
         import_module(name)
     gc.freeze()  # Else each child's first collection would copy nearly every page.
     gc.enable()
-    atexit.register(_thaw_for_triton)
+    atexit.register(_thaw_if_needed)
     try:
         request, streams = _serve(channel)
     except EOFError:

@@ -29,7 +29,7 @@ from pathlib import Path
 from types import CodeType, FrameType, ModuleType
 from typing import Any
 
-from closeranks._util.imports import Replacement, is_library, set_methods
+from closeranks._util.imports import Replacement, after_import, is_library, set_methods
 from closeranks.files import usage
 from closeranks.files.diversion import Purpose, current, is_scripts_call, undiverted
 from closeranks.files.interception import Listing
@@ -176,6 +176,7 @@ class Readings:
         self._replace(random, "_urandom", self._entropy)
         seed = random.Random.seed
         self._set(random.Random, "seed", lambda rng, a=None, version=2: seed(rng, self._seed(a), version))
+        after_import("torch", self._replace_torch_seed)
         self._replace(io, "open", self._open)
         self._replace(builtins, "open", self._open)
         self._replace(os, "stat", self._stat)
@@ -200,6 +201,20 @@ class Readings:
 
         set_methods(datetime.datetime, {"now": classmethod(now), "utcnow": classmethod(utcnow)})
         self._hooks.callback(set_methods, datetime.datetime, before)
+
+    def _replace_torch_seed(self, torch: ModuleType) -> None:
+        """`torch.seed` draws its entropy in C too."""
+        real = vars(torch.Generator)["seed"]
+
+        def seed(generator: Any) -> Any:
+            value = real(generator)
+            if (frame := self._caller(("torch",))) is not None:
+                generator.manual_seed(value := self._at(frame, "entropy", generator.initial_seed))
+            return value
+
+        if self._is_on:
+            set_methods(torch.Generator, {"seed": seed})
+            self._hooks.callback(set_methods, torch.Generator, {"seed": real})
 
     def _caller(self, helpers: tuple[str, ...] | None = _HELPERS) -> FrameType | None:
         if not self._is_on or threading.current_thread() is not threading.main_thread():

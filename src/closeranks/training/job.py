@@ -1,6 +1,7 @@
 """`cr.init`, and the job that it returns."""
 
 import os
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
@@ -63,6 +64,7 @@ class Job:
         self._rehearsal = seat if isinstance(seat, Rehearsal) else None
         self._wrappers = WrapperWatch()
         self._finder = Finder(device, can_go_back=self._seat is not None, generation=generation())
+        weakref.finalize(self, self._finder.close)
         self._sequence = LoopSequence()
         self._loop: Loop | None = None
         self._is_paused = False

@@ -17,7 +17,7 @@ from closeranks.checkpoint.manager import STOPPED
 from closeranks.control import environment
 from closeranks.control.messages import Vacate
 from closeranks.control.timing import Activity
-from closeranks.files import journal
+from closeranks.files import handles, journal
 from closeranks.membership.messages import Closed, Running, Yield, Yielded
 from closeranks.state.digests import DigestLog
 from closeranks.state.discovery.background import background
@@ -190,6 +190,7 @@ class RecoverableLoop(Loop):
 
     def _close(self, *, is_stop: bool = False, is_break: bool = False) -> None:
         self._seat.pass_trial()
+        handles.flush_all()
         self._recovery.vote(VoteKind.CLOSE)
         self._snapshots.compare_now(self.index)
         with self.clock.spent(Activity.CHECKPOINT):

@@ -24,7 +24,9 @@ MOST_BYTES = 16 << 20
 """Of all a job's stretches together, since every snapshot holds them."""
 _STRETCH_BYTES = 1 << 20
 _LINE_BYTES = 256 << 10
-_METHODS = ("item", "tolist", "numpy", "__bool__", "__float__", "__int__", "__index__")
+_METHODS = ("item", "tolist", "numpy", "__bool__", "__float__", "__int__", "__index__", "allclose", "equal")
+_FOR_LIBRARIES = "__array__"
+"""This one counts whoever calls it for the script, as scikit-learn's metrics do."""
 _Call = Callable[[], Any]
 _Read = Callable[[str, Tensor, _Call], Any]
 
@@ -38,6 +40,8 @@ def _intercepting(read: _Read) -> Iterator[None]:
         @wraps(real)
         def method(tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
             frame = sys._getframe().f_back
+            while name == _FOR_LIBRARIES and frame is not None and not is_scripts_code(frame):
+                frame = frame.f_back
             is_ours = (
                 type(tensor) in (Tensor, nn.Parameter) and (os.getpid(), threading.get_ident()) == caller
             )
@@ -45,10 +49,12 @@ def _intercepting(read: _Read) -> Iterator[None]:
                 return real(tensor, *args, **kwargs)
             return read(f"{name} in {line_of(frame)}", tensor, partial(real, tensor, *args, **kwargs))
 
+        method.__module__ = "torch"  # So that it pickles.
+        method.__qualname__ = f"Tensor.{name}"
         return method
 
     before = dict(vars(Tensor))
-    hooks = {name: hook(name, getattr(Tensor, name)) for name in _METHODS}
+    hooks = {name: hook(name, getattr(Tensor, name)) for name in (*_METHODS, _FOR_LIBRARIES)}
     for name, method in hooks.items():
         setattr(Tensor, name, method)
     try:
@@ -78,7 +84,9 @@ def recording(keep: Callable[[bytes], None], room: int) -> Iterator[None]:
 
     def read(line: str, tensor: Tensor, call: _Call) -> Any:
         value = call()
-        if sizes[line] + tensor.numel() > _LINE_BYTES or tensor.is_complex():
+        count = tensor.numel() if isinstance(value, list | np.ndarray) else 1
+        is_plain = not tensor.is_complex() and not (isinstance(value, np.ndarray) and value.dtype.hasobject)
+        if not is_plain or sizes[line] + count > _LINE_BYTES:
             sizes[line] = _LINE_BYTES + 1
         else:
             lines.setdefault(line, []).append(msgspec.Raw(data := _encoded(value)))
@@ -105,10 +113,11 @@ def answering(recorded: bytes) -> Iterator[None]:
     def read(line: str, tensor: Tensor, call: _Call) -> Any:
         if not answers.get(line):
             return call()
+        if not isinstance(answers[line][0], dict):
+            return answers[line].popleft()
+        view = call()  # NumPy tries a keyword that torch refuses, and then asks again.
         value = answers[line].popleft()
-        if not isinstance(value, dict):
-            return value
-        if _encoded(view := call()) == msgspec.msgpack.encode(value):  # The script may write through it.
+        if _encoded(view) == msgspec.msgpack.encode(value):  # The script may write through it.
             return view
         return np.frombuffer(bytearray(value["data"]), value["dtype"]).reshape(value["shape"])
 

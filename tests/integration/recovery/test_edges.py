@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.harness import Run, kill, launch
+from tests.support.harness import Run, fault, kill, launch
 
 
 @pytest.mark.parametrize(
@@ -23,3 +23,13 @@ def test_frozen_layers_kept_groups_and_the_loaders_own_state(data, false_breaks,
     assert rough.results() == calm.results()
     # A survivor that has left the loop for a made-up value is replaced. After the commit it gets none.
     assert rough.lost_ranks() == [1, 0] + [1, 0, 1] * bool(false_breaks)
+
+
+@pytest.mark.parametrize("fork", [False, True])
+def test_a_file_that_the_script_never_closes_is_whole(fork, tmp_path):
+    run = launch(
+        tmp_path, "unclosed.py", ranks=2, spares=0, fork=fork, faults=[fault("raise", 1, "start", 5)]
+    )
+    for rank in range(2):
+        assert (tmp_path / f"log{rank}").read_text().splitlines() == [*"012345", str([*"012345", "end"])]
+    assert run.output.count("the tracker is closed") >= 2

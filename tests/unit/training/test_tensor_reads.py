@@ -1,7 +1,10 @@
 """Code between two loops is given what it read of the weights at first."""
 
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
+import pytest
 import torch
 
 from closeranks.training.tensor_reads import answering, recording
@@ -14,6 +17,7 @@ def recorded(stretch, weights, room=1 << 20):
     return result, kept[0]
 
 
+@pytest.mark.filterwarnings("ignore:__array__ implementation")
 def test_every_way_of_reading_is_answered_and_torch_is_left_as_it_was():
     def stretch(weights):
         best = weights.argmax()
@@ -25,6 +29,10 @@ def test_every_way_of_reading_is_answered_and_torch_is_left_as_it_was():
             "high" if weights[0] > 1 else "low",
             [each.item() for each in weights],
             (weights > 1).nonzero().tolist(),
+            np.median(weights.log1p(), axis=0),
+            np.array(weights).tolist(),
+            weights.allclose(torch.zeros(3)),
+            pickle.loads(pickle.dumps(torch.Tensor.item))(weights[2]),
             repr(weights[weights > 1].half().numpy()),
         ]
 

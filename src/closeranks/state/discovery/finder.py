@@ -86,6 +86,12 @@ class Finder:
         self._workers: dict[str, Any] = {}
         self._earlier_workers: dict[str, Any] = {}
 
+    def close(self) -> None:
+        """Let go of the script's objects, so that Python closes a file that the script has left open."""
+        for baseline in filter(None, (self._baseline, self._later)):
+            vars(baseline).clear()
+        vars(self).clear()
+
     def note_caller(self) -> None:
         """Call this from `job.steps`, whose caller may have returned by the time that the loop begins."""
         frames = [frame for _, frame in roots.users_frames(self.scope)]

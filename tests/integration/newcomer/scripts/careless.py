@@ -4,6 +4,7 @@ import copy
 import datetime
 import json
 import os
+import pickle
 import random
 import shutil
 import time
@@ -21,7 +22,7 @@ FOLDER = saboteur.FOLDER
 above = {
     "rank": os.environ.get("RANK", "0"),
     "name": f"{datetime.datetime.now():%H%M%S%f}",
-    "seed": int(time.time() * 1e6),
+    "seed": [int(time.time() * 1e6), torch.seed()],
     "order": np.random.permutation(50).tolist(),
     "draws": [random.random(), torch.rand(()).item()],
     "words": list({"alpha", "beta", "gamma", "delta", "epsilon", "zeta"}),
@@ -35,10 +36,16 @@ below = {
     "was_there": (out / "best.pt").exists(),
     "found": sorted(path.name for path in FOLDER.glob("edit*")),
     "time": [time.time_ns(), time.strftime("%c"), time.perf_counter()],
-    "entropy": [uuid.uuid4().hex, np.random.default_rng().random(), random.Random().random()],
+    "entropy": [
+        uuid.uuid4().hex,
+        np.random.default_rng().random(),
+        random.Random().random(),
+        torch.Generator().seed(),
+    ],
     "draws": [random.random(), np.random.rand(), torch.rand(()).item()],
     "code": ["script one", helper.VERSION],
 }
+held = [time.time, os.urandom, os.listdir, open]
 shutil.rmtree(out, ignore_errors=True)
 out.mkdir()
 log = (out / "log.txt").open("w")
@@ -58,4 +65,5 @@ for step in job.steps(8, state={"model": model}, snapshot_every=1):
             torch.save("trained", out / "best.pt")
 import late  # noqa: E402
 
+assert pickle.loads(pickle.dumps(held)) == [time.time, os.urandom, os.listdir, open]
 Path(out / "late.txt").write_text(late.VERSION)
