@@ -11,6 +11,7 @@ then not depend on what stays: they may not have listed its folder, or renamed a
 Flags stay too, since by them a script does a thing once whatever happens, such as to kill itself in a test:
 empty files, and the last small file that was looked for and then made, or was removed, in the very step in
 which the process was lost. A small file that the steps never looked for cannot mislead them, and stays too.
+What is written once an exception has left the loop is always undone, since no later attempt writes it again.
 """
 
 import json
@@ -93,6 +94,7 @@ class Entry(NamedTuple):
     """Whether `other` is the file itself, under a second name."""
     was_sought: bool = False
     """Whether the script had asked if it was there."""
+    is_of_failure: bool = False
 
     @property
     def is_lost(self) -> bool:
@@ -129,6 +131,7 @@ class Journal:
         """Paths that are made or removed already, although the step that does so is still to come."""
         self._held = 0
         self.is_for_library = False
+        self.is_failing = False
         self.unfinished: list[Work] = []
         """For the next mark."""
         self._running: dict[Entry, Callable[[], bool]] = {}
@@ -177,7 +180,8 @@ class Journal:
         return shutil.disk_usage(self._folder).free > _ROOM_FACTOR * (linked + size)
 
     def _add_made(self, path: str) -> None:
-        self._add(Entry(time.monotonic_ns(), Act.MADE, path, was_sought=path in self._sought))
+        now = time.monotonic_ns()
+        self._add(Entry(now, Act.MADE, path, was_sought=path in self._sought, is_of_failure=self.is_failing))
 
     def _check_no_flag(self, path: str) -> None:
         if path in self._flags:
@@ -200,7 +204,9 @@ class Journal:
             self._add(Entry(time.monotonic_ns(), Act.LISTED, path))
 
     def touching(self, path: str) -> None:
-        if not os.path.lexists(path):
+        if self.is_failing and not os.path.lexists(path):
+            self._add_made(path)
+        elif not os.path.lexists(path):
             self._add(Entry(time.monotonic_ns(), Act.TOUCHED, path, was_sought=path in self._sought))
 
     def reading(self, path: str) -> None:
@@ -213,7 +219,7 @@ class Journal:
     def writing(self, path: str) -> None:
         if not os.path.lexists(path):
             self._add_made(path)
-        elif os.path.isfile(path) and self._reads.get(path, 0) > self._marks[0]:
+        elif os.path.isfile(path) and (self.is_failing or self._reads.get(path, 0) > self._marks[0]):
             self._check_no_flag(path)
             self._add_with_copy(Act.REWRITTEN, path)
 
@@ -265,6 +271,7 @@ class Journal:
         self._add(Entry(time.monotonic_ns(), Act.GREW, path, size=start, end=end, is_new=is_new))
 
     def step_begins(self) -> None:
+        self.is_failing = False
         self._last_step = []
         if self._running and (over := {entry for entry, is_over in self._running.items() if is_over()}):
             self._running = {entry: each for entry, each in self._running.items() if entry not in over}
@@ -273,7 +280,7 @@ class Journal:
             self._add(Entry(time.monotonic_ns(), Act.STEP, ""))
 
     def _is_flag(self, entry: Entry, made: set[str], listed: set[str]) -> bool:
-        if os.path.dirname(entry.path) in made:
+        if entry.is_of_failure or os.path.dirname(entry.path) in made:
             return False
         if entry.act == Act.MADE and not entry.was_sought and os.path.dirname(entry.path) in listed:
             return False
@@ -480,6 +487,12 @@ def step_begins() -> None:
     with undiverted():
         for journal in _journals:
             journal.step_begins()
+
+
+def note_failure() -> None:
+    """An exception has left the loop."""
+    for journal in _journals:
+        journal.is_failing = True
 
 
 def mistake(*, is_repeated: bool) -> str:

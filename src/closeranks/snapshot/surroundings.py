@@ -1,12 +1,16 @@
 """What goes back with a snapshot and is no part of the state, so that no checkpoint holds it."""
 
 import os
+from contextlib import suppress
+from pathlib import Path
 
 import msgspec
 
 from closeranks._compat import kernels
 from closeranks.files import journal, set_up_files
+from closeranks.files.diversion import undiverted
 from closeranks.files.handles import mark_logs, rewind_files, rewind_logs
+from closeranks.files.overlay import SCRATCH
 from closeranks.state import UnrestorableError
 
 
@@ -37,3 +41,27 @@ class Surroundings(msgspec.Struct, array_like=True, frozen=True):
     def restore(self, rank: int) -> None:
         self.rewind_files(rank)
         kernels.go_back_to(self.shapes)
+
+
+def _file_of(rank: int) -> Path:
+    return Path(os.environ[SCRATCH], f"loop-end-{rank}")
+
+
+def keep_at_loop_end(rank: int, step: int) -> None:
+    """A loop's last checkpoint has no snapshot beside it, and a fault after the loop goes back to it."""
+    data = msgspec.msgpack.encode((step, Surroundings.capture(rank)))
+    with undiverted(), suppress(KeyError, OSError):  # As for the undo log, a full disk stops no job.
+        _file_of(rank).write_bytes(data)
+
+
+def restore_loop_end(rank: int, step: int) -> None:
+    """If this host has those of `step`."""
+    try:
+        with undiverted():
+            kept, surroundings = msgspec.msgpack.decode(
+                _file_of(rank).read_bytes(), type=tuple[int, Surroundings]
+            )
+    except (KeyError, OSError, msgspec.DecodeError):
+        return
+    if kept == step:
+        surroundings.restore(rank)

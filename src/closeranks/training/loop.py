@@ -99,6 +99,7 @@ class Loop:
                     except GeneratorExit:
                         # After an exception the process is on its way out, and its agent sees how it ends.
                         if not (transaction.allows(Event.BREAK) and was_left_on_purpose()):
+                            journal.note_failure()
                             raise
                         self.end(transaction, Event.BREAK)
                         self.break_off(transaction)

@@ -19,6 +19,7 @@ from closeranks.control.messages import Vacate
 from closeranks.control.timing import Activity
 from closeranks.files import handles, journal
 from closeranks.membership.messages import Closed, Running, Yield, Yielded
+from closeranks.snapshot.surroundings import keep_at_loop_end
 from closeranks.state.digests import DigestLog
 from closeranks.state.discovery.background import background
 from closeranks.state.protected import ProtectedState, SmallState
@@ -193,6 +194,8 @@ class RecoverableLoop(Loop):
         handles.flush_all()
         self._recovery.vote(VoteKind.CLOSE)
         self._snapshots.compare_now(self.index)
+        if self.checkpoints.folder is not None:
+            keep_at_loop_end(self._seat.rank, self.index)
         with self.clock.spent(Activity.CHECKPOINT):
             if is_stop:
                 self.checkpoints.between_steps(self.index, self.state.small, stop=True)

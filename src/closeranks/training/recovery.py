@@ -26,6 +26,7 @@ from closeranks.snapshot.manager import Comparison, Snapshots
 from closeranks.snapshot.mirror import Mirror, buddies_of
 from closeranks.snapshot.schema import DamagedSnapshotError
 from closeranks.snapshot.store import SnapshotStore
+from closeranks.snapshot.surroundings import restore_loop_end
 from closeranks.state import UnrestorableError
 from closeranks.state.data.feed import Feed
 from closeranks.state.data.position import ReplayError
@@ -322,6 +323,8 @@ class Recovery:
 
     def _restore_bulk(self, plan: Plan) -> SmallState:
         if plan.source is Source.CHECKPOINT:
+            if max(self.snapshots.balances(), default=0) <= plan.step:  # Else the undo log has moved on.
+                restore_loop_end(self.rank, plan.step)
             self.snapshots.go_on_from(None, plan.step - 1)
             with self._loop.checkpoints.excused("loading a checkpoint"):
                 return self._loop.checkpoints.resumer.load(plan.step)

@@ -120,7 +120,9 @@ def test_what_the_loop_keeps_in_the_set_ups_temporary_places_outlives_a_kill_and
     assert len(kept) == 4, "only those of mkdtemp and mkstemp stay"
 
 
-def test_a_newcomer_brings_back_no_file_of_the_set_up_that_the_loop_has_removed(tmp_path):
-    faults = [kill(0, "start", 6), kill(0, "start", 7), kill(1, "start", 5)]
-    for result in launch(tmp_path, SCRIPTS / "rotating.py", ranks=2, faults=faults).results():
-        assert (result["seen"], result["files"]) == ("trained" * 99, {"old": "trained" * 99})
+def test_no_removed_file_of_the_set_up_comes_back_and_none_of_a_failure_stays(tmp_path):
+    """The last kill goes back to the loop's final checkpoint."""
+    faults = [kill(0, "start", 6), fault("raise", 0, "start", 7), kill(1, "start", 5), kill(0, "after_loop")]
+    run = launch(tmp_path, SCRIPTS / "rotating.py", tmp_path / "checkpoints", ranks=2, faults=faults)
+    files = {"old": "trained" * 99, "status": "running", "log": "once"}
+    assert [(result["seen"], result["files"]) for result in run.results()] == [("trained" * 99, files)] * 2
