@@ -433,6 +433,7 @@ class Agent:
             case Leaving() if self._retirement is not None and process.ending is None:
                 self.perform(self.host.leave(self._retirement))
             case Leaving(reason):
+                self._probe(time.monotonic())  # It may have seen a death first, which is then the cause.
                 self.lose(process, process.fault(Cause.EVICTED, reason))
             case Condemn(reason):
                 self.lose(
