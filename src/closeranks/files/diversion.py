@@ -159,6 +159,11 @@ def current() -> Diversion | None:
     return None
 
 
+def is_rehearsing() -> bool:
+    """Whether the calling code's writes are those of a rehearsal."""
+    return (diversion := current()) is not None and diversion.purpose is Purpose.REHEARSAL
+
+
 def is_over(opened: dict[int, tuple[str, int]]) -> bool:
     """Whether the overlay in which these were opened is gone."""
     return all(diversion.opened is not opened for diversion in _diversions)

@@ -204,9 +204,11 @@ class Journal:
             self._add(Entry(time.monotonic_ns(), Act.LISTED, path))
 
     def touching(self, path: str) -> None:
-        if self.is_failing and not os.path.lexists(path):
+        if os.path.lexists(path):
+            return
+        if self.is_failing:
             self._add_made(path)
-        elif not os.path.lexists(path):
+        else:
             self._add(Entry(time.monotonic_ns(), Act.TOUCHED, path, was_sought=path in self._sought))
 
     def reading(self, path: str) -> None:

@@ -6,7 +6,7 @@ A newcomer's set-up makes what is missing. So each snapshot says which of them a
 import os
 from contextlib import suppress
 
-from closeranks.files.diversion import Purpose, current, is_scripts_call, undiverted
+from closeranks.files.diversion import is_rehearsing, is_scripts_call, undiverted
 
 _MOST = 256
 """Each snapshot looks for them all."""
@@ -20,8 +20,7 @@ def note(path: object) -> None:
     if _is_over or len(_was_missing) >= _MOST or not isinstance(path, str | bytes | os.PathLike):
         return
     whole = os.path.abspath(os.fsdecode(path))
-    is_rehearsed = (diversion := current()) is not None and diversion.purpose is Purpose.REHEARSAL
-    if not is_rehearsed and "/.cache/" not in whole and is_scripts_call():
+    if not is_rehearsing() and "/.cache/" not in whole and is_scripts_call():
         with undiverted():
             _was_missing[whole] = _was_missing.get(whole) or not os.path.lexists(whole)
 

@@ -31,7 +31,7 @@ from typing import Any
 
 from closeranks._util.imports import Replacement, after_import, is_library, set_methods
 from closeranks.files import usage
-from closeranks.files.diversion import Purpose, current, is_scripts_call, undiverted
+from closeranks.files.diversion import is_rehearsing, is_scripts_call, undiverted
 from closeranks.files.interception import Listing
 from closeranks.program import temporary
 from closeranks.program.record import FILE, ReadingLog
@@ -263,7 +263,7 @@ class Readings:
         """A rehearsal keeps its own, or it would remove the live rank's as it ends."""
         made = real(*args, **kwargs)
         frame = self._caller(("tempfile", "closeranks"))
-        if frame is None or ((diversion := current()) and diversion.purpose is Purpose.REHEARSAL):
+        if frame is None or is_rehearsing():
             return made
         path = os.fsencode(made[1] if isinstance(made, tuple) else made)
         return temporary.take_over(made, self._at(frame, "a temporary name", lambda: path))

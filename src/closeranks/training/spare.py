@@ -13,7 +13,7 @@ from closeranks._compat import inductor
 from closeranks._compat.dtensors import sharded_alone
 from closeranks._compat.nccl import DeviceLibrary
 from closeranks._compat.optimizers import keep_off_devices
-from closeranks.state.discovery.finder import look_ahead
+from closeranks.state.discovery.roots import look_ahead
 from closeranks.state.rng import RngState
 from closeranks.tensors.checksums import checksums
 

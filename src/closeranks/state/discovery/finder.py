@@ -18,7 +18,6 @@ from closeranks.state.discovery import facets, maps, prefetchers, queues, roots,
 from closeranks.state.discovery.baseline import Baseline, Change, extended
 from closeranks.state.discovery.capture import Capture, Surroundings, holder_of
 from closeranks.state.discovery.edits import of_mapping
-from closeranks.state.discovery.liveness import study
 from closeranks.state.discovery.loggers import Loggers
 from closeranks.state.discovery.memory import Extent, Memory, spare_host_memory
 from closeranks.state.discovery.part import Part, is_trained
@@ -346,14 +345,6 @@ class Finder:
                     tensors = [tensor for part in placement.bulk.values() for tensor in part.values()]
                     contents = [[patch.edits for patch in changes.patches], changes.made, changes.small]
                     yield name, (msgspec.msgpack.encode(contents), tensors)
-
-
-def look_ahead() -> None:
-    """For a spare: the part of a first search that needs no set-up."""
-    scope = Scope()
-    scope.own_modules(set(sys.modules))
-    for _, frame in roots.users_frames(scope):
-        study(frame.f_code)
 
 
 def _is_running(root: Any) -> bool:

@@ -17,7 +17,7 @@ import torch
 
 from closeranks._compat import cpython, internals
 from closeranks.state.discovery import iterators
-from closeranks.state.discovery.liveness import Position, position_of
+from closeranks.state.discovery.liveness import Position, position_of, study
 from closeranks.state.discovery.scope import Reach, Scope
 
 _CODE = (type, FunctionType, ModuleType)
@@ -151,6 +151,14 @@ def users_frames(scope: Scope) -> Iterator[tuple[str, FrameType]]:
         name = f"function {module}.{frame.f_code.co_qualname}"
         seen[name] += 1
         yield name if seen[name] == 1 else f"{name} {seen[name]}", frame
+
+
+def look_ahead() -> None:
+    """For a spare: the part of a first search that needs no set-up."""
+    scope = Scope()
+    scope.own_modules(set(sys.modules))
+    for _, frame in users_frames(scope):
+        study(frame.f_code)
 
 
 def outer_for(scope: Scope) -> str:
