@@ -2,14 +2,16 @@
 
 from collections import deque
 from enum import IntFlag, auto
+from statistics import fmean
 
 SHARE = 0.009
 """Of the job's time."""
-MOST_SHARE = 0.0125
+MOST_SHARE = 0.012
 """Where `SHARE` would leave over `FEW_SECONDS` between two. Votes and comparisons take the rest of 2%."""
 FEW_SECONDS = 3.5
 COMPARE_EVERY = 20
 _COSTS_KEPT = 3
+_DISTURBED = 1.5
 
 
 class SnapshotFlags(IntFlag):
@@ -43,10 +45,11 @@ class SnapshotPolicy:
     def paid(self, seconds: float, began: float) -> None:
         """A snapshot that was begun at `began` has held the job up for so long.
 
-        The least of the last few sets the pace, since a first or a disturbed one says little of the next.
+        The mean of the last few sets the pace, without a first or a disturbed one.
         """
         self._costs.append(seconds)
-        cost = min(self._costs) if len(self._costs) > 1 else 0.0
+        usual = [each for each in self._costs if each <= _DISTURBED * min(self._costs)]
+        cost = fmean(usual) if len(self._costs) > 1 else 0.0
         self._due_at = began + max(cost / MOST_SHARE, min(cost / SHARE, FEW_SECONDS))
 
     def is_too_soon(self, now: float) -> bool:

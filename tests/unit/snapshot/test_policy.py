@@ -27,6 +27,13 @@ def test_snapshots_take_their_share_of_the_time_and_no_more(step_seconds, cost):
     assert sorted(b - a for a, b in pairwise(taken))[-2] <= longest + 1.01 * step_seconds + 50 * cost
 
 
+def test_a_cost_that_varies_counts_by_its_mean():
+    policy = SnapshotPolicy(None)
+    for seconds in (0.11, 0.15, 0.16):
+        policy.paid(seconds, 0.0)
+    assert policy.is_too_soon(0.139 / MOST_SHARE) and not policy.is_too_soon(0.141 / MOST_SHARE)
+
+
 def test_an_explicit_interval_is_obeyed_whatever_it_costs():
     policy = SnapshotPolicy(3)
     assert [step for step in range(10) if policy.is_due(step, SnapshotFlags.TOO_SOON)] == [0, 3, 6, 9]
