@@ -8,6 +8,7 @@ indexes.py       the indexes over all parts            reader.py     checked rea
 loader.py        back into the same layout             reshard.py    into another layout
 manager.py       when the step loop saves and resumes  hold.py       one job at a time in a folder
 settings.py      changed settings, on resuming         stopping.py   SIGTERM, and the exit status
+file_copies.py   the script's files that a resume needs
 """
 
 from closeranks.checkpoint.description import describe

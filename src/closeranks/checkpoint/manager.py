@@ -24,7 +24,7 @@ from closeranks import checkpoint
 from closeranks._compat import dcp
 from closeranks._compat.default_group import default_group
 from closeranks._util.threads import SerialExecutor
-from closeranks.checkpoint import hold
+from closeranks.checkpoint import file_copies, hold
 from closeranks.checkpoint.agreement import Agreement, News
 from closeranks.checkpoint.description import settings_of
 from closeranks.checkpoint.errors import CheckpointError, HeldError, LaterLoopError, reason_of
@@ -36,6 +36,7 @@ from closeranks.checkpoint.storage import DiskStorage
 from closeranks.control.checkpoints import job_id, safe_step
 from closeranks.control.client import connect
 from closeranks.control.messages import LastSave, SavesTo, Site
+from closeranks.files import handles, outputs
 from closeranks.state.protected import ProtectedState, SmallState
 
 __all__ = ["POLL_BITS", "STOPPED", "CheckpointManager", "CheckpointOptions"]
@@ -327,15 +328,22 @@ class CheckpointManager:
     def _start(self, step: int, small: Callable[[], SmallState], *, ends_loop: bool = False) -> None:
         assert self.folder is not None
         nonce = _nonce()
+        handles.flush_all()
         self._newest_draft = self.folder.draft(step, nonce)
         draft = DiskStorage(self.folder.draft(step, self._ranks.from_first_rank(lambda: nonce)))
         save = self._save = _Save(step, draft, ends_loop)
         with self.excused("copying state for a checkpoint"):
             dcp.preload()
             copy = checkpoint.capture(self._state, small())
+            try:
+                copy.contents.files = file_copies.write(draft, outputs.listed(), say=self._ranks.say)
+            except OSError as error:
+                save.work.set_exception(error)
+            self._ranks.poll(0)  # No rank changes a file that another is still copying.
         if self._rank == 0:
             self._writer.submit(self._remove_drafts)
-        save.work = self._writer.submit(checkpoint.write_copy, draft, self._rank, copy, save.called_off)
+        if not save.work.done():
+            save.work = self._writer.submit(checkpoint.write_copy, draft, self._rank, copy, save.called_off)
 
     def _remove_drafts(self) -> None:
         """In the writer's thread, so the other ranks may have begun the next draft meanwhile."""

@@ -4,6 +4,7 @@ Only a missing file, or bytes that were read and are wrong, count as damage. Any
 about the checkpoint, and would strike the older ones too.
 """
 
+import hashlib
 import io
 import time
 from collections.abc import Callable, Iterator
@@ -17,11 +18,12 @@ from torch import Tensor
 
 from closeranks.checkpoint import schema
 from closeranks.checkpoint.errors import DamagedError, UnreadableError
-from closeranks.checkpoint.schema import Catalog, Header, Manifest, Part, Place
+from closeranks.checkpoint.schema import Catalog, FileCopy, Header, Manifest, Part, Place
 from closeranks.checkpoint.storage import Storage
 from closeranks.checkpoint.writer import digest_of
 
 T = TypeVar("T")
+BLOCK_BYTES = 16 << 20
 RETRY_SECONDS = (0.1, 0.5, 2.0)
 """The waits before a failed read is tried again."""
 
@@ -73,6 +75,15 @@ class Reader:
 
     def tensor(self, digest: str) -> Tensor:
         return read_tensor(self.storage, self.catalog.places[digest], digest)
+
+    def blocks(self, copy: FileCopy) -> Iterator[bytes]:
+        """Of one of the script's files. They are sound only once the last has been taken."""
+        hashed = hashlib.sha256()
+        for offset in range(0, copy.size, BLOCK_BYTES):
+            hashed.update(block := _read(self.storage, copy.name, offset, BLOCK_BYTES))
+            yield block
+        if hashed.hexdigest() != copy.digest:
+            raise _damaged(self.storage, copy.name, "its checksum is wrong")
 
 
 def read_tensor(storage: Storage, place: Place, digest: str) -> Tensor:

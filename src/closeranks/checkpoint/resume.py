@@ -2,18 +2,21 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from closeranks import checkpoint
 from closeranks._compat.default_group import default_group
-from closeranks.checkpoint import convert, settings
+from closeranks.checkpoint import convert, file_copies, settings
 from closeranks.checkpoint.agreement import Agreement
 from closeranks.checkpoint.description import settings_of
 from closeranks.checkpoint.errors import CheckpointError, DamagedError, LaterLoopError
 from closeranks.checkpoint.folder import Folder
 from closeranks.checkpoint.reader import Reader
+from closeranks.checkpoint.schema import Part
 from closeranks.checkpoint.storage import DiskStorage
 from closeranks.control.checkpoints import LOOP_ENDED
+from closeranks.files import outputs
 from closeranks.state.protected import LoopEnd, ProtectedState, SmallState
 from closeranks.state.rng import RngState
 
@@ -39,12 +42,13 @@ class Resumer:
         while step := self._ranks.from_first_rank(lambda: steps.pop() if steps else 0):
             ends: list[LoopEnd] = []
             if self._ranks.on_all(lambda ends=ends: ends.extend(self.loops_before(step))):  # type: ignore[misc]
-                if len(ends) > len(self._state.earlier_loops):
-                    raise LaterLoopError(ends)
                 if len(ends) < len(self._state.earlier_loops):
                     return 0
-                if self._resume_from(step):
-                    return step
+                if self._ranks.on_all(partial(self._put_files_back, step)):
+                    if len(ends) > len(self._state.earlier_loops):
+                        raise LaterLoopError(ends)
+                    if self._resume_from(step):
+                        return step
             was_damaged = True
         if must_find_one and self._ranks.poll(
             was_damaged or (self._ranks.rank == 0 and folder.has_damaged())
@@ -62,9 +66,22 @@ class Resumer:
         with self._reading(step) as reader:
             if not reader.manifest.earlier_loops:
                 return []
-            ranks = reader.manifest.ranks
-            part = reader.part(ranks[self._ranks.rank % len(ranks)])
-            return convert.live_state(part.state).own.earlier_loops
+            return convert.live_state(self._own_part(reader).state).own.earlier_loops
+
+    def _own_part(self, reader: Reader) -> Part:
+        ranks = reader.manifest.ranks
+        return reader.part(ranks[self._ranks.rank % len(ranks)])
+
+    def _put_files_back(self, step: int) -> None:
+        assert self.folder is not None
+        with self._reading(step) as reader:
+            lost = file_copies.put_back(reader, self._own_part(reader).files)
+        if lost:
+            _refuse_if_lacking(
+                self.folder.path_of(step),
+                f"the set-up has overwritten or removed {', '.join(lost[:5])}, which the steps had written "
+                "and which could not be kept. Let the set-up leave such a file alone if it exists.",
+            )
 
     @contextmanager
     def _reading(self, step: int) -> Iterator[Reader]:
@@ -83,7 +100,7 @@ class Resumer:
         if not self._ranks.on_all(lambda: loaded.append(self._load(step))):
             return False
         small, version = loaded[0]
-        self._ranks.on_all(lambda: _refuse_if_lacking(path, small))
+        self._ranks.on_all(lambda: _refuse_if_lacking(path, small.unrestorable))
         self._state.go_to(step, small)
         if lost := sorted(set(self._state.not_found)):
             self._ranks.tell(
@@ -118,8 +135,9 @@ class Resumer:
     def load_from(self, reader: Reader) -> SmallState:
         """`load`, from a checkpoint that need not be in the folder."""
         state = self._state
-        ranks = reader.manifest.ranks
-        old = reader.part(ranks[self._ranks.rank % len(ranks)]).settings
+        part = self._own_part(reader)
+        old = part.settings
+        outputs.inherit(file_copies.outputs_of(part.files))
         settings.check_kinds(state, old, settings_of(state))
         small, notice = checkpoint.load(reader, state, self._ranks.rank, default_group().size(), self._seeded)
         self._ranks.tell(notice)
@@ -130,9 +148,9 @@ class Resumer:
         return small
 
 
-def _refuse_if_lacking(path: Path, small: SmallState) -> None:
-    if small.unrestorable and not (path / _RESUME_ANYWAY).exists():
+def _refuse_if_lacking(path: Path, problem: str) -> None:
+    if problem and not (path / _RESUME_ANYWAY).exists():
         raise CheckpointError(
-            f"a resume from {path} would not be exact: {small.unrestorable} To go on without that state, "
+            f"a resume from {path} would not be exact: {problem} To go on without that state, "
             f"create the file {path / _RESUME_ANYWAY}."
         )

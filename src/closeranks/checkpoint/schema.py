@@ -107,7 +107,7 @@ class Manifest(Header):
     ranks: list[int]
     """Those that have a part."""
     sizes: dict[str, int]
-    """Of every other file."""
+    """Of the parts, the indexes and the files of tensors."""
     checksums: dict[str, str]
     """Of the files that hold no tensors. A tensor is checked against its digest."""
     earlier_loops: list[int] = []
@@ -144,12 +144,35 @@ class _PartContents(msgspec.Struct):
     """The tensors that this rank wrote, by digest."""
 
 
+class FileCopy(msgspec.Struct):
+    """Of one of the script's files."""
+
+    path: bytes
+    size: int
+    digest: str = ""
+    """It is empty if no copy could be made."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.digest}.file"
+
+
+class Files(msgspec.Struct):
+    """What a resumed job's set-up may overwrite; see `files.outputs`."""
+
+    copies: list[FileCopy] = []
+    written: list[bytes] = []
+    temporary: list[list[bytes]] = []
+    since: int = 0
+
+
 class Part(_PartContents):
     """All that one rank holds."""
 
     state: State
     settings: dict[str, bytes] = {}
     """What the script's set-up gave each optimizer and scheduler."""
+    files: Files = msgspec.field(default_factory=Files)
 
 
 class Catalog(msgspec.Struct):

@@ -3,7 +3,7 @@
 import hashlib
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import msgspec
 import torch
@@ -34,6 +34,7 @@ class Contents:
     state: schema.State
     outline: schema.Outline
     description: Description
+    files: schema.Files = field(default_factory=schema.Files)
 
     @classmethod
     def of(cls, small: SmallState, outline: codec.Outline, description: bytes) -> "Contents":
@@ -99,6 +100,7 @@ def write_part(
         description.signature, contents.outline, bulk.digests, [], [], dict(bulk.places), contents.state
     )
     part.settings = description.settings
+    part.files = contents.files
     large = trees.unfolded(contents.outline.tree)
     for name, value in large.items():
         names = description.names.get(name)

@@ -17,6 +17,7 @@ from closeranks._util.imports import Replacement, replace_everywhere
 from closeranks.files import journal, rows, usage
 from closeranks.files.diversion import Purpose, current, is_scripts_call, undiverted
 from closeranks.files.rows import NAME, ask
+from closeranks.files.undo import LostFileError
 
 _COMMENT = re.compile(r"--[^\n]*|/\*.*?\*/", re.DOTALL)
 _WRITTEN = re.compile(rf"\b(?:into|update(?:\s+or\s+\w+)?|delete\s+from){NAME}")
@@ -105,7 +106,7 @@ class Cursor(sqlite3.Cursor):
 
     def _take(self) -> None:
         if self.is_lost:
-            raise journal.LostFileError(
+            raise LostFileError(
                 "the script reads an SQLite cursor whose statement ran in an earlier step, and its place was "
                 "lost with a fault. Fetch all rows in the step that asks for them, or give them to data=."
             )
@@ -256,7 +257,7 @@ def undo(path: str, changes: list[str]) -> None:
                 rows.undo(connection, path, changes)
                 _commit(connection)
     except sqlite3.Error as error:
-        raise journal.LostFileError(f"the rows of {path} cannot be put back: {error}") from None
+        raise LostFileError(f"the rows of {path} cannot be put back: {error}") from None
 
 
 def install() -> None:

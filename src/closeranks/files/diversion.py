@@ -1,44 +1,14 @@
 """Whose calls to the file system go to an overlay, and when."""
 
 import os
-import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from enum import Enum, auto
-from functools import cache
-from types import FrameType
 
-from closeranks._util.imports import is_library
+from closeranks.files.callers import is_called_by, is_for_script
 from closeranks.files.overlay import Overlay
-
-_EXEMPT = (
-    "closeranks.",
-    "dbm.",
-    "multiprocessing.",
-    "triton.",
-    "torch._dynamo.",
-    "torch._functorch.",
-    "torch._inductor.",
-    "torch.utils.cpp_extension.",
-)
-"""What these write are caches, sockets and closeranks' own files, which other processes read. A dbm
-keeps an index of its files in memory; see `shelves`."""
-_TRANSPARENT = (
-    "closeranks._compat.accelerate.",
-    "closeranks._util.imports.",
-    "closeranks.demo.",
-    "closeranks.files.",
-    "closeranks.integrations.",
-    "closeranks.launcher.bootstrap.",
-    "closeranks.program.",
-    "closeranks.state.discovery.maps.",
-    "multiprocessing.pool.",
-    "torch._dynamo.eval_frame.",
-    "torch._dynamo.external_utils.",
-)
-"""These call the script's code, or are called in its place."""
 
 
 class Purpose(Enum):
@@ -79,7 +49,7 @@ class Diversion:
         if self.purpose is Purpose.SET_UP and (not self._is_provisional() or "/.cache/" in path + "/"):
             return True
         # Other programs and native code may be pointed at a temporary folder.
-        is_temporary = _is_called_by("tempfile", "closeranks.program.temporary")
+        is_temporary = is_called_by("tempfile", "closeranks.program.temporary")
         return is_temporary and os.path.dirname(path) == tempfile.gettempdir()
 
     def reset(self) -> None:
@@ -169,34 +139,8 @@ def is_over(opened: dict[int, tuple[str, int]]) -> bool:
     return all(diversion.opened is not opened for diversion in _diversions)
 
 
-@cache
-def _verdict(module: str, file: str) -> bool | None:
-    name = module + "."
-    if name.startswith(_TRANSPARENT):
-        return None
-    if name.startswith(_EXEMPT):
-        return False
-    return None if is_library(file) else True
-
-
 def is_scripts_call(*, or_ours: bool = False) -> bool:
-    """A library works for whoever called it, so the innermost frame that is not a library's decides."""
-    if is_undiverted():
-        return False
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        module = str(frame.f_globals.get("__name__"))
-        if (verdict := _verdict(module, frame.f_code.co_filename)) is not None:
-            return verdict or (or_ours and module.startswith("closeranks."))
-        frame = frame.f_back
-    return True
-
-
-def _is_called_by(*modules: str) -> bool:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_globals.get("__name__") not in modules:
-        frame = frame.f_back
-    return frame is not None
+    return not is_undiverted() and is_for_script(or_ours=or_ours)
 
 
 def _after_fork() -> None:

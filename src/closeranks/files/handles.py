@@ -9,10 +9,13 @@ import threading
 import weakref
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
-from closeranks.files import handlers, hdf5, journal, logs, shelves, trackers, usage
+from closeranks.files import handlers, hdf5, journal, logs, shared_logs, shelves, trackers, usage
 from closeranks.files.diversion import Diversion, current, is_over, undiverted
+from closeranks.files.shared_logs import Piece
+from closeranks.files.undo import Act, Entry
 
 
 class _Guarded:
@@ -45,6 +48,8 @@ class _Guarded:
         self.origin = None
         size = os.fstat(self.fileno()).st_size
         self.log = logs.track(self.path, size, is_appended="a" in self.mode, is_new=is_new)
+        if "a" in self.mode and not isinstance(self, io.FileIO):
+            getattr(self, "buffer", self).raw.write = partial(_append, self.fileno(), self.path)
 
     def _size_of(self, data: Any) -> int:
         return memoryview(data).nbytes
@@ -98,8 +103,21 @@ class BufferedRandom(_Guarded, io.BufferedRandom):
     pass
 
 
-class FileIO(_Guarded, io.FileIO):
+class _Unbuffered(io.FileIO):
+    def write(self: Any, data: Any, /) -> int:
+        is_log = self.log is not None and "a" in self.mode
+        return _append(self.fileno(), self.path, data) if is_log else super().write(data)
+
+
+class FileIO(_Guarded, _Unbuffered):
     pass
+
+
+def _append(descriptor: int, path: str, data: Any) -> int:
+    if (entries := journal.of_main_thread()) is not None and (view := memoryview(data)).nbytes:
+        with undiverted():
+            entries.appended(path, Piece.of(view.cast("B"), os.fstat(descriptor).st_size))
+    return os.write(descriptor, data)
 
 
 _handles: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
@@ -198,6 +216,16 @@ def reconnect_all(diversion: Diversion) -> None:
             handle.adopt()
 
 
+def go_to_ends(paths: set[str]) -> None:
+    """These files have been given other contents."""
+    for path in paths:
+        logs.forget(path)
+    for handle in _flushed():
+        if handle.path in paths:
+            handle.seek(0, os.SEEK_END)
+            handle.adopt()
+
+
 def abandon_all() -> None:
     """The script will run again from its first line. Nothing that this run has opened is written any more."""
     for handle in _flushed():
@@ -212,13 +240,13 @@ def mark_logs() -> logs.Marks:
     return logs.mark({handle.path for handle in _flushed()})
 
 
-def rewind_files(rank: int, mark: journal.Mark) -> None:
-    """Undo what the steps since `mark` have done to whole files. Call `rewind_logs` after it."""
+def rewind(rank: int, mark: journal.Mark, marks: logs.Marks) -> None:
+    """Undo what the steps since those marks have done, since they will be run again."""
     handlers.empty_buffers()
     trackers.flush()
     handles = _flushed()
     entries = journal.rewind(rank, mark, {handle.path for handle in handles}, _undo_stored)
-    rolled = {entry.path: entry for entry in reversed(entries) if entry.act == journal.Act.ROLLED}
+    rolled = {entry.path: entry for entry in reversed(entries) if entry.act == Act.ROLLED}
     for path, entry in rolled.items():
         with suppress(OSError):
             log = logs.roll_back(path, entry.size, is_new=entry.is_new)
@@ -226,14 +254,32 @@ def rewind_files(rank: int, mark: journal.Mark) -> None:
                 _reconnect(handle.fileno(), path, os.fstat(handle.fileno()).st_ino)
                 handle.log = log
     for entry in entries:
-        if entry.act == journal.Act.GREW:
+        if entry.act == Act.GREW:
             logs.inherit(entry.path, entry.size, entry.end, is_new=entry.is_new)
-        elif entry.act == journal.Act.REWRITTEN:
+        elif entry.act == Act.REWRITTEN:
             logs.note_rewritten(entry.path)
+    _take_out_pieces(entries, marks, {handle.path for handle in handles})
+    rewind_logs(marks)
+
+
+def _take_out_pieces(entries: list[Entry], marks: logs.Marks, open_paths: set[str]) -> None:
+    """Of the logs that have other writers too."""
+    replaced = {entry.path for entry in entries if entry.act in (Act.ROLLED, Act.REWRITTEN)}
+    appended: dict[str, list[Piece]] = {}
+    for entry in entries:
+        if entry.act == Act.APPENDED and entry.path not in replaced:
+            appended.setdefault(entry.path, []).append(Piece(entry.size, entry.end, entry.proof))
+    for path, pieces in appended.items():
+        with undiverted(), suppress(OSError):
+            start = logs.start_of_repeat(path, marks)
+            if start is None or not shared_logs.is_whole_end(path, pieces, start):
+                logs.note_shared(path)
+                if not shared_logs.take_out(path, pieces) and path not in marks.keys() | open_paths:
+                    os.unlink(path)
 
 
 def _undo_stored(act: str, path: str, changes: list[str]) -> None:
-    store = usage.databases() if act == journal.Act.ROWS else shelves
+    store = usage.databases() if act == Act.ROWS else shelves
     store.undo(path, changes)
 
 

@@ -14,6 +14,7 @@ from typing import Any
 
 from closeranks.files import journal, usage
 from closeranks.files.diversion import Diversion, Purpose, current, undiverted
+from closeranks.files.undo import MOST_BYTES
 
 _FLAGS = {"r": os.O_RDONLY, "r+": os.O_RDWR, "a": os.O_RDWR | os.O_CREAT}
 _ANEW = os.O_RDWR | os.O_CREAT | os.O_TRUNC
@@ -86,7 +87,9 @@ def _noting(real: Callable[..., Any]) -> Callable[..., Any]:
     return write
 
 
-def guard(redirected: Callable[[str, int, Diversion], str], h5py: ModuleType) -> None:
+def guard(
+    redirected: Callable[[str, int, Diversion], str], replacing: Callable[[str], None], h5py: ModuleType
+) -> None:
     real = h5py.File.__init__
 
     @wraps(real)
@@ -97,8 +100,10 @@ def guard(redirected: Callable[[str, int, Diversion], str], h5py: ModuleType) ->
         path = os.path.abspath(os.fsdecode(name))
         place = path
         flags = _FLAGS.get(mode, _ANEW)
+        if flags == _ANEW:
+            replacing(path)
         if (diversion := current()) is not None:
-            is_large = os.path.isfile(path) and os.path.getsize(path) > journal.MOST_BYTES
+            is_large = os.path.isfile(path) and os.path.getsize(path) > MOST_BYTES
             if flags == _ANEW or not is_large or diversion.purpose is Purpose.ATTEMPT:
                 name = place = redirected(path, flags, diversion)
                 mode = "w" if flags == _ANEW else mode

@@ -23,6 +23,9 @@ from closeranks.files import (
     hdf5,
     journal,
     lmdb_stores,
+    noting,
+    outputs,
+    removals,
     set_up_files,
     shelves,
     trackers,
@@ -36,8 +39,7 @@ from closeranks.files.diversion import (
     make_owed_folder,
     undiverted,
 )
-from closeranks.files.journal import Journal
-from closeranks.files.overlay import Overlay, is_writing
+from closeranks.files.overlay import Overlay, absolute, is_writing
 
 _Call = Callable[..., Any]
 _REWRITE = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
@@ -55,21 +57,10 @@ _NATIVE = (
 """Functions that hand a path to native code: module, name, the path's position and keyword, and its use."""
 
 
-def _absolute(path: Any, dir_fd: int | None = None) -> str | None:
-    """With links resolved in all but the last part. None for a descriptor, and for the kernel's files."""
-    if not isinstance(path, str | bytes | os.PathLike) or not (name := os.fsdecode(path)):
-        return None
-    if dir_fd is not None:
-        name = os.path.join(os.readlink(f"/proc/self/fd/{dir_fd}"), name)
-    folder, last = os.path.split(os.path.abspath(name))
-    found = os.path.join(os.path.realpath(folder), last)
-    is_kernels = found.startswith(("/proc/", "/sys/", "/dev/")) and not found.startswith("/dev/shm/")
-    return None if is_kernels else found
-
-
-def _before_writing(path: Any) -> None:
+def _before_writing(path: Any, *, is_whole: bool = True, is_folder: bool = False) -> None:
     make_owed_folder(path)
     set_up_files.note(path)
+    outputs.note(path, is_whole=is_whole, is_folder=is_folder)
 
 
 @contextmanager
@@ -83,19 +74,19 @@ def _located(diversion: Diversion, path: Any, dir_fd: int | None = None) -> Any:
     if not diversion.overlay:
         return path
     with undiverted(), diversion.lock:
-        name = _absolute(path, dir_fd)
+        name = absolute(path, dir_fd)
         return path if name is None or (backing := diversion.overlay.locate(name)) == name else backing
 
 
 def _os_open(real: _Call, path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None) -> Any:
     if flags & os.O_CREAT:
-        _before_writing(path)
+        _before_writing(path, is_whole=bool(flags & os.O_TRUNC))
     if (diversion := current()) is None:
         return real(path, flags, mode, dir_fd=dir_fd)
     if not is_writing(flags) or flags & os.O_TMPFILE == os.O_TMPFILE:
         return real(_located(diversion, path, dir_fd), flags, mode, dir_fd=dir_fd)
     with _changing(diversion) as overlay:
-        if (name := _absolute(path, dir_fd)) is None:
+        if (name := absolute(path, dir_fd)) is None:
             return real(path, flags, mode, dir_fd=dir_fd)
         if diversion.purpose is Purpose.SET_UP and overlay.is_foreign(name):
             if flags & os.O_RDWR and not flags & os.O_EXCL:  # It may be mapped or locked, so it must be real.
@@ -126,7 +117,7 @@ def _open(
     if is_plain and diversion is not None:
         opener = partial(os.open, mode=0o666)
     if is_plain and mode.strip("rbt"):
-        _before_writing(file)
+        _before_writing(file, is_whole="w" in mode)
     elif is_plain:
         handles.flush_before_reading(file)
     if not (is_plain and mode.strip("rbt") and is_scripts_call()):
@@ -155,7 +146,7 @@ def _names_in(path: Any) -> list[str] | None:
     if diversion is None or not diversion.overlay or isinstance(path, bytes):
         return None
     with undiverted(), diversion.lock:
-        name = _absolute("." if path is None else path)
+        name = absolute("." if path is None else path)
         return None if name is None else diversion.overlay.changed_listing(name)
 
 
@@ -218,11 +209,11 @@ def _scandir(real: _Call, path: Any = None) -> Any:
 def _change(act: _Call, real: _Call, path: Any, *args: Any, **kwargs: Any) -> Any:
     """`act` takes the diversion, the absolute path, and a function that makes the real call on any path."""
     if act is _mkdir:
-        _before_writing(path)
+        _before_writing(path, is_folder=True)
     if (diversion := current()) is None:
         return real(path, *args, **kwargs)
     with _changing(diversion):
-        if (name := _absolute(path, kwargs.get("dir_fd"))) is None:
+        if (name := absolute(path, kwargs.get("dir_fd"))) is None:
             return real(path, *args, **kwargs)
         return act(diversion, name, lambda place: real(place, *args, **kwargs))
 
@@ -251,6 +242,12 @@ def _remove(how: Callable[[Overlay, str], None], diversion: Diversion, path: str
             raise
 
 
+def _unlink(real: _Call, path: Any, *, dir_fd: int | None = None) -> Any:
+    if removals.is_watching() and current() is None:
+        removals.note(path, dir_fd)
+    return _change(partial(_remove, Overlay.remove_file), real, path, dir_fd=dir_fd)
+
+
 def _rmtree(real: _Call, path: Any, ignore_errors: bool = False, *args: Any, **kwargs: Any) -> None:
     if current() is None:
         real(path, ignore_errors, *args, **kwargs)
@@ -263,8 +260,8 @@ def _rename(real: _Call, src: Any, dst: Any, **folders: Any) -> Any:
     if (diversion := current()) is None:
         return real(src, dst, **folders)
     with _changing(diversion) as overlay:
-        source = _absolute(src, folders.get("src_dir_fd"))
-        target = _absolute(dst, folders.get("dst_dir_fd"))
+        source = absolute(src, folders.get("src_dir_fd"))
+        target = absolute(dst, folders.get("dst_dir_fd"))
         return (
             real(src, dst, **folders) if source is None or target is None else overlay.rename(source, target)
         )
@@ -289,79 +286,11 @@ def _link(real: _Call, src: Any, dst: Any, **kwargs: Any) -> None:
         shutil.copyfile(src, dst)
 
 
-def _full(path: Any, dir_fd: int | None = None) -> str | None:
-    """As the journal knows it."""
-    if dir_fd is not None:
-        return _absolute(path, dir_fd)
-    return os.path.abspath(os.fsdecode(path)) if isinstance(path, str | bytes | os.PathLike) else None
-
-
-def _note_open(log: Journal, file: Any, mode: Any = "r", *args: Any, **kwargs: Any) -> None:
-    if (path := _full(file)) is not None and isinstance(mode, str):
-        if "r" in mode:
-            log.reading(path)
-        if "x" in mode:
-            log.seeking(path)
-        if "w" in mode or "x" in mode or ("r" in mode and "+" in mode):
-            log.writing(path)
-
-
-def _note_stat(log: Journal, path: Any, *args: Any, dir_fd: int | None = None, **kwargs: Any) -> None:
-    if dir_fd is None and (name := _full(path)) is not None:
-        log.seeking(name)
-
-
-def _note_listing(log: Journal, path: Any = None) -> None:
-    """`shutil.rmtree` lists by descriptor, which does not count."""
-    if (name := _full("." if path is None else path)) is not None:
-        log.listing(name)
-
-
-def _note_os_open(log: Journal, path: Any, flags: int, mode: int = 0, *, dir_fd: int | None = None) -> None:
-    if flags & os.O_CREAT and (name := _full(path, dir_fd)) is not None:
-        if flags & os.O_EXCL:
-            log.seeking(name)
-        log.touching(name)
-
-
-def _note_mkdir(log: Journal, path: Any, *args: Any, dir_fd: int | None = None, **kwargs: Any) -> bool:
-    return (name := _full(path, dir_fd)) is not None and log.making(name)
-
-
-def _note_link(log: Journal, src: Any, dst: Any, *args: Any, **kwargs: Any) -> bool:
-    return _note_mkdir(log, dst, dir_fd=kwargs.get("dir_fd", kwargs.get("dst_dir_fd")))
-
-
-def _note_remove(log: Journal, path: Any, *, dir_fd: int | None = None) -> bool:
-    return (name := _full(path, dir_fd)) is not None and log.removing(name)
-
-
-def _note_rmtree(log: Journal, path: Any, *args: Any, dir_fd: int | None = None, **kwargs: Any) -> bool:
-    """What it does remove is noted one by one."""
-    return (name := _full(path, dir_fd)) is not None and not os.path.lexists(name) and log.removing(name)
-
-
-def _note_rename(log: Journal, src: Any, dst: Any, **folders: Any) -> None:
-    source = _full(src, folders.get("src_dir_fd"))
-    target = _full(dst, folders.get("dst_dir_fd"))
-    if source is not None and target is not None:
-        log.moving(source, target)
-
-
-def _journaled(note: _Call, call: _Call, real: _Call, /, *args: Any, **kwargs: Any) -> Any:
-    """`note` returns True if an earlier attempt has done it."""
-    if (log := journal.for_caller()) is not None:
-        with undiverted():
-            if note(log, *args, **kwargs):
-                return None
-    return call(real, *args, **kwargs)
-
-
 def _redirected(path: Any, flags: int, diversion: Diversion) -> Any:
     if not is_writing(flags):
         return _located(diversion, path)
     with _changing(diversion) as overlay:
-        name = None if "://" in str(path) else _absolute(path)
+        name = None if "://" in str(path) else absolute(path)
         return path if name is None else overlay.for_writing(name, flags)
 
 
@@ -387,16 +316,13 @@ def _replace_native(dotted: str, position: int, keyword: str, flags: int, module
                 )
         elif (log := journal.for_caller()) is not None:
             with undiverted():
-                _note_open(log, path, "w" if is_writing(flags) else "r")
+                noting.note_open(log, path, "w" if is_writing(flags) else "r")
         return real(*args, **kwargs)
 
     setattr(owner, name, call)
 
 
 def _replacements() -> Iterator[Replacement]:
-    def removing(how: Callable[[Overlay, str], None]) -> _Call:
-        return partial(_change, partial(_remove, how))
-
     calls: dict[str, _Call] = {
         "open": _os_open,
         "access": _access,
@@ -404,31 +330,18 @@ def _replacements() -> Iterator[Replacement]:
         "scandir": _scandir,
         "mkdir": partial(_change, _mkdir),
         "truncate": partial(_change, _truncate),
-        "rmdir": removing(Overlay.remove_folder),
+        "rmdir": partial(_change, partial(_remove, Overlay.remove_folder)),
         "symlink": _symlink,
         "link": _link,
-        **dict.fromkeys(("remove", "unlink"), removing(Overlay.remove_file)),
+        **dict.fromkeys(("remove", "unlink"), _unlink),
         **dict.fromkeys(("rename", "replace"), _rename),
         **dict.fromkeys(("stat", "lstat", "readlink", "listxattr", "getxattr"), _read),
         **dict.fromkeys(("chmod", "chown", "utime", "setxattr"), partial(_change, _set_attributes)),
     }
-    notes: dict[str, _Call] = {
-        **dict.fromkeys(("stat", "lstat", "access"), _note_stat),
-        **dict.fromkeys(("listdir", "scandir"), _note_listing),
-        "open": _note_os_open,
-        "mkdir": _note_mkdir,
-        "symlink": _note_link,
-        "link": _note_link,
-        "remove": _note_remove,
-        "unlink": _note_remove,
-        "rmdir": _note_remove,
-        "rename": _note_rename,
-        "replace": _note_rename,
-    }
-    calls |= {name: partial(_journaled, note, calls[name]) for name, note in notes.items()}
+    calls |= {name: partial(noting.journaled, note, calls[name]) for name, note in noting.OS_CALLS.items()}
     yield from (Replacement(os, name, call) for name, call in calls.items())
-    yield Replacement(io, "open", partial(_journaled, _note_open, _open))
-    yield Replacement(shutil, "rmtree", partial(_journaled, _note_rmtree, _rmtree))
+    yield Replacement(io, "open", partial(noting.journaled, noting.note_open, _open))
+    yield Replacement(shutil, "rmtree", partial(noting.journaled, noting.note_rmtree, _rmtree))
 
 
 @cache
@@ -437,7 +350,7 @@ def watch_stores() -> None:
     after_import("sqlite3", lambda _: usage.databases().install())
     after_import("dbm", shelves.guard_dbm)
     after_import("shelve", shelves.guard)
-    after_import("h5py", partial(hdf5.guard, _redirected))
+    after_import("h5py", partial(hdf5.guard, _redirected, _before_writing))
     after_import("lmdb", lmdb_stores.guard)
 
 

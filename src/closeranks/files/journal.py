@@ -18,37 +18,23 @@ import json
 import os
 import shutil
 import socket
-import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from enum import StrEnum, auto
 from itertools import takewhile
-from types import FrameType
-from typing import NamedTuple
 
-from closeranks._util.imports import is_library
-from closeranks.files import set_up_files
+from closeranks.files import set_up_files, undo
+from closeranks.files.callers import is_plain_call
 from closeranks.files.diversion import current, is_undiverted, undiverted
 from closeranks.files.overlay import SCRATCH
+from closeranks.files.shared_logs import Piece
+from closeranks.files.undo import FLAG_BYTES, MOST_BYTES, Act, Entry, LostFileError
 
-MOST_BYTES = 256 << 20
-"""Of all the copies that one rank keeps."""
-_FLAG_BYTES = 256
 _ROOM_FACTOR = 4
 _MARKS_KEPT = 4
 _READS_KEPT = 4096
-_PLAIN_LIBRARIES = tuple(
-    f"{name}."
-    for name in """
-    PIL bz2 closeranks._util.imports closeranks.files closeranks.program.readings
-    closeranks.state.discovery.maps codecs genericpath glob gzip lzma numpy os pandas pathlib pyarrow
-    safetensors shutil tarfile torch.jit torch.serialization zipfile
-    """.split()  # noqa: SIM905
-)
-"""These do only what they are told. Another library may remember its files, and it does not go back."""
 
 Mark = tuple[str, int]
 """Which journal, and a time by its host's clock."""
@@ -56,53 +42,6 @@ Work = tuple[str, Callable[[], bool]]
 """Where it began, and whether it is over."""
 UndoStored = Callable[[str, str, list[str]], None]
 """It takes an act, a path, and the changes in the order in which they were made."""
-
-
-class Act(StrEnum):
-    MADE = auto()
-    REWRITTEN = auto()
-    REMOVED = auto()
-    REMOVED_FOLDER = auto()
-    MOVED = auto()
-    GREW = auto()
-    """A log that no snapshot knows of yet."""
-    LISTED = auto()
-    TOUCHED = auto()
-    """Made through a bare descriptor, as by `Path.touch`. It is never undone."""
-    ROLLED = auto()
-    """A log is about to be renamed, and begun anew."""
-    ROWS = auto()
-    SHELVED = auto()
-    """A change inside an SQLite file or a shelf. `other` describes it, unless it cannot be undone."""
-    UNFINISHED = auto()
-    """Background work, at the mark of the same time. `path` is where it began. It goes when that ends."""
-    STEP = auto()
-
-
-class Entry(NamedTuple):
-    time: int
-    act: str
-    path: str
-    other: str = ""
-    """The copy of what was there, if there was room for one, or where it was moved to."""
-    read_at: int = 0
-    size: int = 0
-    """Before."""
-    end: int = 0
-    is_new: bool = False
-    is_linked: bool = False
-    """Whether `other` is the file itself, under a second name."""
-    was_sought: bool = False
-    """Whether the script had asked if it was there."""
-    is_of_failure: bool = False
-
-    @property
-    def is_lost(self) -> bool:
-        return self.act in (Act.REWRITTEN, Act.REMOVED) and not self.other
-
-
-class LostFileError(Exception):
-    """The steps would read a file that cannot be put back."""
 
 
 class Journal:
@@ -254,7 +193,7 @@ class Journal:
         """Returns whether an earlier attempt has done that."""
         if not os.path.lexists(path):
             return self._was_done(path)
-        if _is_folder(path):
+        if undo.is_folder(path):
             self._add(Entry(time.monotonic_ns(), Act.REMOVED_FOLDER, path))
         else:
             self._add_with_copy(Act.REMOVED, path)
@@ -272,6 +211,11 @@ class Journal:
     def grew(self, path: str, start: int, end: int, *, is_new: bool) -> None:
         self._add(Entry(time.monotonic_ns(), Act.GREW, path, size=start, end=end, is_new=is_new))
 
+    def appended(self, path: str, piece: Piece) -> None:
+        self._add(
+            Entry(time.monotonic_ns(), Act.APPENDED, path, proof=piece.proof, size=piece.start, end=piece.end)
+        )
+
     def step_begins(self) -> None:
         self.is_failing = False
         self._last_step = []
@@ -286,7 +230,7 @@ class Journal:
             return False
         if entry.act == Act.MADE and not entry.was_sought and os.path.dirname(entry.path) in listed:
             return False
-        most = _FLAG_BYTES if self._last_step and entry.time >= self._last_step[-1].time else 0
+        most = FLAG_BYTES if self._last_step and entry.time >= self._last_step[-1].time else 0
         is_last = not any(each.was_sought and each.time > entry.time for each in self._last_step)
         if not is_last and (entry.was_sought or entry.act == Act.REMOVED):
             most = 0
@@ -353,102 +297,28 @@ class Journal:
                     "version under a name of its own, or keep it in a variable."
                 )
         if is_lossy:
-            _check_may_stay(since, listed)
-        stored = _stored_in(since)
+            undo.check_may_stay(since, listed)
+        stored = undo.stored_in(since)
         rolled = set() if is_lossy else {entry.path for entry in since if entry.act == Act.ROLLED}
         if not is_lossy:
-            set_up_files.remove_again({entry.path for entry in since if _can_come_back(entry)})
+            set_up_files.remove_again({entry.path for entry in since if undo.can_come_back(entry)})
         for entry in reversed(since):
             with suppress(OSError):
                 if entry.path in rolled and entry.act in (Act.MOVED, Act.REMOVED):
-                    _make_way(entry)
+                    undo.make_way(entry)
                 if not is_lossy:
-                    _undo(entry, open_paths)
+                    undo.revert(entry, open_paths)
                 elif entry.act in (Act.REWRITTEN, Act.REMOVED) and entry.read_at > then:
                     shutil.copyfile(entry.other, entry.path)
         for (act, path), changes in stored.items():
             undo_stored(act, path, changes)
-        self._done |= {entry.path for entry in since if _stays_done(entry)}
+        self._done |= {entry.path for entry in since if undo.stays_done(entry)}
         self._done |= {entry.path for entry in flags if entry.act == Act.REMOVED}
         self._keep([entry for entry in self._entries if entry.time <= then])
         self._reads = {path: at for path, at in self._reads.items() if at <= then}
         self._marks = deque([*(each for each in self._marks if each < then), then], _MARKS_KEPT)
-        wanted = (Act.GREW, Act.REWRITTEN, Act.ROLLED) if rolled else (Act.GREW, Act.REWRITTEN)
+        wanted = {Act.GREW, Act.APPENDED, Act.REWRITTEN, *([Act.ROLLED] if rolled else [])}
         return [entry for entry in since if entry.act in wanted]
-
-
-def _stored_in(since: list[Entry]) -> dict[tuple[str, str], list[str]]:
-    stored: dict[tuple[str, str], list[str]] = {}
-    for entry in since:
-        if entry.act in (Act.ROWS, Act.SHELVED):
-            if not entry.other:
-                raise LostFileError(
-                    f"the steps since the last snapshot changed {entry.path} in a way that cannot be undone: "
-                    f"by over {MOST_BYTES >> 20} MB, by a rename or a dropped column, or in a virtual table. "
-                    "Do that before or after the loop. If no result depends on it, mark it with cr.transient."
-                )
-            stored.setdefault((entry.act, entry.path), []).append(entry.other)
-    return stored
-
-
-def _can_come_back(entry: Entry) -> bool:
-    return entry.act == Act.REMOVED or (entry.act == Act.MOVED and os.path.lexists(entry.other))
-
-
-def _make_way(entry: Entry) -> None:
-    """For a log that has rolled over. All in its successor is of the steps that are undone."""
-    if os.path.lexists(entry.other) and os.path.lexists(entry.path):
-        os.unlink(entry.path)
-
-
-def _check_may_stay(since: list[Entry], listed: set[str]) -> None:
-    """Raises `LostFileError` if the steps would go another way for finding what they did."""
-    lost = next(entry.path for entry in since if entry.is_lost and entry.act == Act.REMOVED)
-    made = set()
-    for entry in since:
-        folder = os.path.dirname(entry.path)
-        if entry.act in (Act.MADE, Act.TOUCHED):
-            made.add(entry.path)
-        if entry.act == Act.MOVED and entry.path not in made:
-            what = f"renamed {entry.path}"
-        elif entry.act in (Act.MADE, Act.REMOVED, Act.REMOVED_FOLDER) and folder in listed:
-            what = f"listed and changed {folder}"
-        else:
-            continue
-        raise LostFileError(
-            f"the steps since the last snapshot {what}, which cannot be undone: they removed {lost}, and it "
-            f"was too large to keep (the limit is {MOST_BYTES >> 20} MB in all). Name each version after its "
-            "step and remove the old one by that name, or use checkpoint_dir= and checkpoint_keep=."
-        )
-
-
-def _is_folder(path: str) -> bool:
-    return os.path.isdir(path) and not os.path.islink(path)
-
-
-def _undo(entry: Entry, open_paths: set[str]) -> None:
-    """It was noted before it was done, so it may not have been."""
-    path = entry.path
-    if entry.act == Act.MADE and path not in open_paths:
-        (os.rmdir if _is_folder(path) else os.unlink)(path)
-    elif entry.act == Act.REWRITTEN and entry.other:
-        shutil.copyfile(entry.other, path)
-    elif os.path.lexists(path):
-        return
-    elif entry.is_linked:
-        os.link(entry.other, path, follow_symlinks=False)
-    elif entry.act == Act.REMOVED:
-        shutil.copy2(entry.other, path, follow_symlinks=False)
-    elif entry.act == Act.REMOVED_FOLDER:
-        os.mkdir(path)
-    elif entry.act == Act.MOVED:
-        os.rename(entry.other, path)
-
-
-def _stays_done(entry: Entry) -> bool:
-    if entry.act == Act.MADE:
-        return os.path.lexists(entry.path)
-    return entry.act in (Act.REMOVED, Act.REMOVED_FOLDER) and not os.path.lexists(entry.path)
 
 
 _journals: list[Journal] = []
@@ -529,15 +399,5 @@ def for_library(*, is_on: bool) -> Iterator[None]:
 
 def for_caller() -> Journal | None:
     """Likewise, and only if the script itself makes this call."""
-    if (journal := active()) is None or journal.is_for_library:
-        return journal
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        module = f"{frame.f_globals.get('__name__')}."
-        is_installed = is_library(frame.f_code.co_filename) or module.startswith("closeranks.")
-        if not is_installed:
-            return journal
-        if not module.startswith(_PLAIN_LIBRARIES):
-            return None
-        frame = frame.f_back
-    return None
+    journal = active()
+    return journal if journal is None or journal.is_for_library or is_plain_call() else None

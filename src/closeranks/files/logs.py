@@ -1,7 +1,7 @@
 """Files that grow as the steps go by. When steps are run again, their lines must not be there twice.
 
 A file is cut back only with proof that nobody else writes to it: its size is exactly what the script's main
-thread has written. So a log that several ranks or threads share keeps its repeated lines.
+thread has written. For the others, see `shared_logs`.
 """
 
 import os
@@ -31,6 +31,7 @@ class Log:
     """Until a snapshot knows of it, only the journal can tell a replacement where it began."""
     has_one_writer: bool = False
     """By other proof: the script has gone back in it, as to widen a header, or its name holds this pid."""
+    is_shared: bool = False
 
 
 _logs: dict[str, Log] = {}
@@ -48,6 +49,10 @@ def track(path: str, size: int, *, is_appended: bool, is_new: bool) -> Log:
     return log
 
 
+def forget(path: str) -> None:
+    _logs.pop(path, None)
+
+
 def _tail_checksum(path: str, size: int) -> int:
     with open(path, "rb") as file:
         file.seek(max(0, size - _TAIL))
@@ -55,6 +60,8 @@ def _tail_checksum(path: str, size: int) -> int:
 
 
 def _is_ours_alone(path: str, log: Log) -> bool:
+    if log.is_shared:
+        return False
     return os.path.isfile(path) and (log.has_one_writer or os.path.getsize(path) == log.start + log.written)
 
 
@@ -98,6 +105,20 @@ def inherit(path: str, start: int, end: int, *, is_new: bool) -> None:
 def note_rewritten(path: str) -> None:
     if (log := _logs.get(path)) is not None and not log.is_appended:
         log.has_one_writer = True
+
+
+def note_shared(path: str) -> None:
+    _logs.setdefault(path, Log(0, is_appended=True)).is_shared = True
+
+
+def start_of_repeat(path: str, marks: Marks) -> int | None:
+    """Where `rewind` would cut it, if anywhere."""
+    log = _logs.get(path)
+    if log is not None and not _is_ours_alone(path, log):
+        return None
+    if (found := marks.get(path)) is not None:
+        return found[0]
+    return None if log is None or path in marks else log.start
 
 
 def rewind(marks: Marks) -> set[str]:

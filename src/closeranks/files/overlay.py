@@ -13,6 +13,18 @@ SCRATCH = "CLOSERANKS_SCRATCH"
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 
 
+def absolute(path: object, dir_fd: int | None = None) -> str | None:
+    """With links resolved in all but the last part. None for a descriptor, and for the kernel's files."""
+    if not isinstance(path, str | bytes | os.PathLike) or not (name := os.fsdecode(path)):
+        return None
+    if dir_fd is not None:
+        name = os.path.join(os.readlink(f"/proc/self/fd/{dir_fd}"), name)
+    folder, last = os.path.split(os.path.abspath(name))
+    found = os.path.join(os.path.realpath(folder), last)
+    is_kernels = found.startswith(("/proc/", "/sys/", "/dev/")) and not found.startswith("/dev/shm/")
+    return None if is_kernels else found
+
+
 def is_writing(flags: int) -> bool:
     return bool(flags & _WRITING)
 

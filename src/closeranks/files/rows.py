@@ -15,7 +15,8 @@ from itertools import count
 from typing import Any, NamedTuple
 
 from closeranks.files.diversion import Purpose, undiverted
-from closeranks.files.journal import Act, Journal, LostFileError
+from closeranks.files.journal import Journal
+from closeranks.files.undo import Act, LostFileError
 
 NAME = r"""\s+(?:\w+\.)?["'`\[]?(\w+)"""
 _DEFINING = re.compile(r"(?:^|;)\s*(?:create|drop|alter)\b")

@@ -12,6 +12,7 @@ from typing import Any
 
 from closeranks.files import journal, usage
 from closeranks.files.diversion import Purpose, current, undiverted
+from closeranks.files.undo import Act, LostFileError
 
 _READING = "__getitem__", "get", "__contains__", "__iter__", "__len__"
 _shelves: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDictionary()
@@ -51,7 +52,7 @@ def _changing(real: Callable[..., None]) -> Callable[..., None]:
             if (path := path_of(self)) and (entries := journal.active()) is not None:
                 old = self.dict[name].hex() if name in self.dict else None
                 with undiverted():
-                    entries.stored(journal.Act.SHELVED, path, json.dumps([name.hex(), old]))
+                    entries.stored(Act.SHELVED, path, json.dumps([name.hex(), old]))
             _unsaved.add(path)
         real(self, key, *value)
 
@@ -86,7 +87,7 @@ def undo(path: str, changes: list[str]) -> None:
                     del store[bytes.fromhex(key)]
             _save(store)
     except dbm.error as error:
-        raise journal.LostFileError(f"the shelf {path} cannot be put back: {error}") from None
+        raise LostFileError(f"the shelf {path} cannot be put back: {error}") from None
     if shelf is not None:
         shelf.cache.clear()
 

@@ -14,6 +14,8 @@ from functools import cache, wraps
 from pathlib import Path
 from typing import Any
 
+from closeranks.files import outputs
+
 _paths: set[str] = set()
 _spared: list[Path] = []
 """The script has removed these while an exception was under way. They go when it ends well."""
@@ -29,6 +31,7 @@ def take_over(made: Any, first: bytes) -> Any:
     if path != fresh and not _move(Path(os.fsdecode(fresh)), Path(os.fsdecode(path)), descriptor):
         path = fresh
     _paths.add(os.fsdecode(path))
+    outputs.note_taken_over(os.fsencode(fresh), os.fsencode(path))
     return path if descriptor is None else (descriptor, path)
 
 

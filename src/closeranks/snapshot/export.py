@@ -10,10 +10,10 @@ from collections.abc import Iterator, Mapping, Sequence
 import msgspec
 from torch import Tensor
 
-from closeranks.checkpoint import convert, seal, trees, writer
+from closeranks.checkpoint import convert, file_copies, seal, trees, writer
 from closeranks.checkpoint.reader import read_tensor
-from closeranks.checkpoint.schema import Layout, Place
-from closeranks.checkpoint.storage import Storage
+from closeranks.checkpoint.schema import Files, Layout, Place
+from closeranks.checkpoint.storage import DiskStorage, Storage
 from closeranks.control.seat_memory import Held, whole_snapshots
 from closeranks.snapshot.schema import ELSEWHERE, DamagedSnapshotError, Index, read_index
 from closeranks.tensors.checksums import device_checksum, host_checksum
@@ -27,6 +27,7 @@ class Piece(msgspec.Struct):
     checksums: list[int]
     written: writer.Written
     """The digest of a tensor that another replica holds is empty."""
+    files: Files = msgspec.field(default_factory=Files)
 
 
 def snapshots_in(files: Mapping[str, int]) -> dict[int, Held]:
@@ -45,7 +46,7 @@ def _has_all_shares(file: int, size: int) -> bool:
     return not any(holder == ELSEWHERE and indices for _, holder, indices in index.shares)
 
 
-def write_piece(storage: Storage, held: Held) -> Piece:
+def write_piece(storage: DiskStorage, held: Held) -> Piece:
     """Each tensor is copied and then checked, so a worker may overwrite the snapshot meanwhile.
 
     Raises `DamagedSnapshotError`.
@@ -59,7 +60,9 @@ def write_piece(storage: Storage, held: Held) -> Piece:
         written.places |= new.places
         for at, digest in zip(batch, new.digests, strict=True):
             written.digests[at] = digest
-    return Piece(index, checksums, written)
+    around = index.surroundings
+    sizes = {path: mark[0] for path, mark in around.logs.items() if mark is not None}
+    return Piece(index, checksums, written, file_copies.write(storage, around.outputs, sizes))
 
 
 def _batches(offsets: Sequence[int], layouts: Sequence[Layout]) -> Iterator[list[int]]:
@@ -117,5 +120,6 @@ def assemble(storage: Storage, step: int, pieces: Sequence[Piece], earlier_loops
             return read_tensor(storage, places[digests[at]], digests[at])
 
         contents = writer.Contents.of(index.small, index.outline, index.keys)
+        contents.files = piece.files
         writer.write_part(storage, rank, contents, piece.written, tensor_at)
     seal(storage, step, len(pieces), earlier_loops)

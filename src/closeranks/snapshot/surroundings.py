@@ -1,4 +1,4 @@
-"""What goes back with a snapshot and is no part of the state, so that no checkpoint holds it."""
+"""What goes back with a snapshot and is no part of the state."""
 
 import os
 from contextlib import suppress
@@ -7,10 +7,11 @@ from pathlib import Path
 import msgspec
 
 from closeranks._compat import kernels
-from closeranks.files import journal, set_up_files
+from closeranks.files import handles, journal, outputs, set_up_files
 from closeranks.files.diversion import undiverted
-from closeranks.files.handles import mark_logs, rewind_files, rewind_logs
+from closeranks.files.outputs import Outputs
 from closeranks.files.overlay import SCRATCH
+from closeranks.files.undo import LostFileError
 from closeranks.state import UnrestorableError
 
 
@@ -22,21 +23,21 @@ class Surroundings(msgspec.Struct, array_like=True, frozen=True):
     files: journal.Mark = ("", 0)
     gone: list[bytes] = []
     """Of the files that the set-up had written."""
+    outputs: Outputs = msgspec.field(default_factory=Outputs)
 
     @classmethod
     def capture(cls, rank: int) -> "Surroundings":
-        logs = {os.fsencode(path): mark for path, mark in mark_logs().items()}
-        return cls(
-            logs, kernels.shape_history(), journal.mark(rank), list(map(os.fsencode, set_up_files.gone()))
-        )
+        logs = {os.fsencode(path): mark for path, mark in handles.mark_logs().items()}
+        gone = list(map(os.fsencode, set_up_files.gone()))
+        return cls(logs, kernels.shape_history(), journal.mark(rank), gone, outputs.listed())
 
     def rewind_files(self, rank: int) -> None:
         set_up_files.remove_again(set(map(os.fsdecode, self.gone)))
         try:
-            rewind_files(rank, self.files)
-        except journal.LostFileError as error:
+            handles.rewind(rank, self.files, {os.fsdecode(path): mark for path, mark in self.logs.items()})
+        except LostFileError as error:
             raise UnrestorableError(f"the job cannot go back: {error}") from None
-        rewind_logs({os.fsdecode(path): mark for path, mark in self.logs.items()})
+        outputs.inherit(self.outputs)
 
     def restore(self, rank: int) -> None:
         self.rewind_files(rank)

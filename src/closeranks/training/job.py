@@ -25,6 +25,7 @@ from closeranks.control import environment
 from closeranks.control.client import connect
 from closeranks.control.messages import Paused, Traits
 from closeranks.control.timing import Activity
+from closeranks.files import interception
 from closeranks.groups import GroupOptions, Groups, job_groups, set_current_groups
 from closeranks.program.folder import generation
 from closeranks.recorder import Recorder
@@ -348,6 +349,7 @@ def init(
     if not isinstance(timeout, timedelta):
         raise TypeError(f"timeout must be a datetime.timedelta, not {timeout!r}")
     device_type = _device_type(device)
+    interception.install()
     client = connect()
     seat = None
     if not environment.wants_stock_backend():

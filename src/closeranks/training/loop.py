@@ -21,7 +21,7 @@ from closeranks.checkpoint.stopping import fail_at_exit
 from closeranks.control.client import connect
 from closeranks.control.messages import Notice
 from closeranks.control.timing import Activity, StepClock
-from closeranks.files import journal
+from closeranks.files import journal, outputs, removals
 from closeranks.recorder import Recorder
 from closeranks.state import UnrestorableError
 from closeranks.state.protected import ProtectedState, SmallState
@@ -85,11 +85,13 @@ class Loop:
             self.is_running = True
             hooks.callback(setattr, self, "is_running", False)
             hooks.enter_context(self.handshakes.watching())
+            hooks.enter_context(outputs.in_loop())
             self.checkpoints.open(hooks)
             if self.state.feed is not None:
                 hooks.callback(self.state.feed.close)
             try:
                 self.open(hooks)
+                removals.forget()
                 self.sequence.has_resumed |= self.index != self.first_step
                 while (step := self.next_step()) is not None:
                     transaction = self.transaction

@@ -64,6 +64,19 @@ KINDS = {
                 return index + torch.rand(())
         """,
     ),
+    "logs_that_all_ranks_share": Kind(
+        "held_log = open(FOLDER / 'held.log', 'a')",
+        after="""
+        print(job.rank, i, loss.item(), file=held_log, flush=i % 2)
+        with open(FOLDER / 'predictions.bin', 'ab', buffering=0) as raw_log:
+            raw_log.write(f'{i}\\n'.encode())
+        if i > 4:
+            with open(FOLDER / 'late.log', 'a') as late_log:
+                print('evaluated', file=late_log)
+        """,
+        result="[sorted((FOLDER / name).read_text().splitlines()) "
+        "for name in ('held.log', 'predictions.bin', 'late.log')]",
+    ),
     "best_model_file": Kind(
         "lowest = float('inf')",
         after="""

@@ -10,8 +10,9 @@ import pytest
 import torch
 
 from closeranks.files import interception, journal, logs
-from closeranks.files.handles import mark_logs, rewind_files, rewind_logs
+from closeranks.files.handles import mark_logs, rewind
 from closeranks.files.overlay import SCRATCH
+from closeranks.files.undo import LostFileError
 from tests.unit.files.test_guard import tree
 
 STEPS = 7
@@ -32,8 +33,7 @@ def go_back(marks, *, is_lost):
     if is_lost:
         journal._journals.clear()
         logs._logs.clear()
-    rewind_files(0, marks[1])
-    rewind_logs(marks[0])
+    rewind(0, marks[1], marks[0])
 
 
 def run(folder, step, back_to=None, *, is_lost=False):
@@ -135,7 +135,7 @@ def test_files_that_are_too_large_to_copy_come_back(tmp_path, monkeypatch, step)
 @pytest.mark.parametrize(("step", "what"), [(oldest_goes, "listed and changed"), (shifted, "renamed")])
 def test_a_rotation_that_cannot_be_undone_is_named(tmp_path, monkeypatch, step, what):
     monkeypatch.setattr(journal, "MOST_BYTES", 500)
-    with pytest.raises(journal.LostFileError, match=f"{what} .*rough"):
+    with pytest.raises(LostFileError, match=f"{what} .*rough"):
         run(tmp_path / "rough", step, 5, is_lost=True)
 
 
@@ -180,7 +180,7 @@ def test_nothing_is_taken_away_if_what_it_replaced_is_gone(tmp_path, monkeypatch
 
 def test_a_file_that_was_read_and_cannot_be_put_back_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr(journal, "MOST_BYTES", 0)
-    with pytest.raises(journal.LostFileError, match=r"history\.json"):
+    with pytest.raises(LostFileError, match=r"history\.json"):
         run(tmp_path / "rough", history, 3)
 
 

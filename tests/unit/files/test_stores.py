@@ -12,6 +12,7 @@ import pytest
 
 from closeranks.files import journal, logs
 from closeranks.files.handles import mark_logs
+from closeranks.files.undo import LostFileError
 from closeranks.program.readings import Readings
 from tests.unit.files.test_guard import set_up_again, spoiled, tree
 from tests.unit.files.test_journal import STEPS, _alone, go_back  # noqa: F401
@@ -272,7 +273,7 @@ def test_what_cannot_be_undone_is_named(shared, statement, why):
     db, marks, as_other = shared
     db.execute(statement)
     as_other("update t set n = n + 1")
-    with pytest.raises(journal.LostFileError, match=why):
+    with pytest.raises(LostFileError, match=why):
         go_back(marks, is_lost=True)
 
 

@@ -13,6 +13,7 @@ import pytest
 
 from closeranks.files import journal
 from closeranks.files.overlay import SCRATCH
+from closeranks.files.undo import LostFileError
 from closeranks.state.discovery import background as module
 from closeranks.state.discovery import queues, transient
 
@@ -138,6 +139,6 @@ def test_work_that_outlasts_the_wait_stops_only_a_replacement_that_lacks_it(work
     if has_ended:
         journal.step_begins()
     journal._journals.clear()
-    named = pytest.raises(journal.LostFileError, match=r"test_background\.py:\d+ handed to a thread")
+    named = pytest.raises(LostFileError, match=r"test_background\.py:\d+ handed to a thread")
     with nullcontext() if has_ended else named:
         assert journal.rewind(0, mark, set(), print) == []

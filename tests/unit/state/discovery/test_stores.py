@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from closeranks.files.journal import LostFileError
+from closeranks.files.undo import LostFileError
 from closeranks.state import UnrestorableError
 from tests.support import loops
 from tests.support.loops import Kind

@@ -1,0 +1,112 @@
+"""A checkpoint's copies of the script's own files, and their way back; `files.outputs` says which and why."""
+
+import atexit
+import hashlib
+import os
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from types import MappingProxyType
+
+from closeranks.checkpoint.folder import Folder
+from closeranks.checkpoint.reader import BLOCK_BYTES, Reader
+from closeranks.checkpoint.schema import FileCopy, Files
+from closeranks.checkpoint.storage import DiskStorage
+from closeranks.files import outputs, removals
+from closeranks.files.outputs import Outputs, Stamp
+
+_ROOM_SHARE = 0.1
+"""Of the disk's free space, at most, for one file. The state itself matters more."""
+_digests: dict[bytes, tuple[Stamp | None, str]] = {}
+"""A file that has not changed since the last checkpoint is not read again."""
+_too_large: set[bytes] = set()
+
+
+def write(
+    draft: DiskStorage,
+    listed: Outputs,
+    sizes: Mapping[bytes, int] = MappingProxyType({}),
+    say: Callable[[str], None] = lambda text: None,
+) -> Files:
+    """The files as they are now, but for those that had only `sizes` at the checkpoint's step."""
+    copies = []
+    for path in listed.paths():
+        with suppress(FileNotFoundError):
+            size = _path(path).stat().st_size
+            copy = FileCopy(path, min(size, sizes.get(path, size)))
+            if copy.size <= shutil.disk_usage(draft.path.parent).free * _ROOM_SHARE:
+                _store(draft, copy)
+            elif path not in _too_large:
+                _too_large.add(path)
+                say(
+                    f"Checkpoints have no room for a copy of {os.fsdecode(path)}. If the set-up of a resumed "
+                    "job writes it anew, what the steps have put there is lost, and the job stops."
+                )
+            copies.append(copy)
+    return Files(copies, listed.written, [list(names) for names in listed.temporary], listed.since)
+
+
+def _path(name: bytes) -> Path:
+    return Path(os.fsdecode(name))
+
+
+def _blocks(copy: FileCopy) -> Iterator[bytes]:
+    with _path(copy.path).open("rb") as file:
+        for offset in range(0, copy.size, BLOCK_BYTES):
+            yield file.read(min(BLOCK_BYTES, copy.size - offset))
+
+
+def _digest(blocks: Iterator[bytes], pass_on: Callable[[bytes], object] = len) -> str:
+    hashed = hashlib.sha256()
+    for block in blocks:
+        hashed.update(block)
+        pass_on(block)
+    return hashed.hexdigest()
+
+
+def _store(draft: DiskStorage, copy: FileCopy) -> None:
+    stamp = outputs.stamp_of(copy.path)
+    known, copy.digest = _digests.get(copy.path, (None, ""))
+    if stamp is None or known != stamp or copy.size <= BLOCK_BYTES or _is_mapped(copy.path):
+        copy.digest = _digest(_blocks(copy))
+        _digests[copy.path] = stamp, copy.digest
+    folder = Folder(draft.path.parent)
+    draft.path.mkdir(parents=True, exist_ok=True)
+    for step in folder.steps()[-1:] if copy.size > BLOCK_BYTES else ():
+        with suppress(OSError):
+            os.link(folder.path_of(step) / copy.name, draft.path / copy.name)
+    with suppress(FileExistsError), draft.create(copy.name, exclusive=True) as file:
+        if _digest(_blocks(copy), file.write) != copy.digest:
+            raise OSError(f"{os.fsdecode(copy.path)} changed while it was being copied")
+
+
+def _is_mapped(path: bytes) -> bool:
+    """A write through a map need not change the file's time."""
+    return os.path.realpath(path) + b"\n" in Path("/proc/self/maps").read_bytes()
+
+
+def outputs_of(files: Files) -> Outputs:
+    return Outputs(files.written, [copy.path for copy in files.copies], files.temporary, files.since)
+
+
+def put_back(reader: Reader, files: Files) -> list[str]:
+    """What this run's set-up has overwritten or removed. Returns the files that are lost."""
+    earlier = outputs_of(files)
+    targets = outputs.successors(earlier, earlier.changed)
+    wanted = [copy for copy in files.copies if copy.path in targets]
+    kept = [copy for copy in wanted if copy.digest]
+    for copy in kept:
+        _digest(reader.blocks(copy))
+    for copy in kept:
+        path = _path(targets[copy.path])
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # In place, for what holds it open; and never shorter, since other ranks may be doing the same.
+        path.touch()
+        with path.open("r+b") as file:
+            file.writelines(reader.blocks(copy))
+            file.truncate()
+    for link in outputs.note_put_back(earlier, [targets[copy.path] for copy in kept]):
+        atexit.register(_path(link).unlink, missing_ok=True)
+    lost = [os.fsdecode(targets[copy.path]) for copy in wanted if not copy.digest]
+    return lost + (removals.put_back(files.since) if files.since else [])

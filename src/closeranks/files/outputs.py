@@ -1,0 +1,156 @@
+"""The files that a set-up writes whole and the steps then change, such as a first `best.pt`.
+
+A resumed job runs its set-up before it knows of a checkpoint, and so overwrites them. That is why checkpoints
+hold a copy of each, and of what the steps have put into the set-up's temporary folders.
+"""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import islice
+from operator import eq
+
+import msgspec
+
+from closeranks.files import handles
+from closeranks.files.callers import is_called_by, is_plain_call
+from closeranks.files.diversion import is_rehearsing, is_scripts_call, undiverted
+
+Stamp = tuple[int, int, int]
+
+_MOST = 256
+"""Each snapshot looks at the first so many of a set-up, and at the last."""
+_WRITERS = ("h5py.", "logging.", "tempfile.")
+_TICK_NS = 20_000_000
+"""A file's time is read from a coarser clock than Python's."""
+
+
+class Outputs(msgspec.Struct, array_like=True, frozen=True):
+    written: list[bytes] = []
+    """By a set-up. It is left empty while none of them has changed."""
+    changed: list[bytes] = []
+    temporary: list[list[bytes]] = []
+    """For each such folder or file, the names that it has had. That of this run is the last."""
+    since: int = 0
+    """What is newer in those is the steps'."""
+
+    def paths(self) -> Iterator[bytes]:
+        """Of the regular files that a checkpoint must hold."""
+        yield from filter(os.path.isfile, self.changed)
+        for *_, root in self.temporary:
+            inside = (os.path.join(folder, name) for folder, _, names in os.walk(root) for name in names)
+            for path in sorted({root, *inside} - {*self.changed}):
+                if os.path.isfile(path) and os.lstat(path).st_mtime_ns > self.since:
+                    yield path
+
+
+_stamps: dict[bytes, Stamp | None] = {}
+"""How each was when a loop opened."""
+_changed: set[bytes] = set()
+_temporary: list[list[bytes]] = []
+_since = 0
+_is_in_loop = False
+
+
+def stamp_of(path: bytes) -> Stamp | None:
+    with suppress(OSError):
+        status = os.stat(path)
+        return status.st_ino, status.st_size, status.st_mtime_ns
+    return None
+
+
+def note(path: object, *, is_whole: bool, is_folder: bool) -> None:
+    """Something is about to be written at `path`. Unless it `is_whole`, it adds to what is there."""
+    if not isinstance(path, str | bytes | os.PathLike) or (_is_in_loop and not _stamps):
+        return
+    whole = os.path.abspath(os.fsencode(path))
+    if _is_in_loop:
+        if whole in _stamps and is_scripts_call():
+            _changed.add(whole)
+    elif is_scripts_call() and is_plain_call(_WRITERS) and not is_rehearsing():
+        if is_called_by("tempfile"):
+            _temporary.append([whole])
+        elif not is_folder and (is_whole or not os.path.lexists(whole)):
+            _stamps[whole] = None
+            if len(_stamps) > 2 * _MOST:
+                del _stamps[next(islice(_stamps, _MOST, None))]
+
+
+def note_taken_over(fresh: bytes, path: bytes) -> None:
+    """A newcomer's temporary folder or file has given way to that of the first run."""
+    if [fresh] in _temporary:
+        _temporary[_temporary.index([fresh])] = [path]
+
+
+@contextmanager
+def in_loop() -> Iterator[None]:
+    global _is_in_loop, _since
+    handles.flush_all()
+    with undiverted():
+        _temporary[:] = [names for names in _temporary if os.path.exists(names[-1])]
+        for path in [path for path in _stamps if not os.path.isfile(path) and path not in _changed]:
+            del _stamps[path]
+        _stamps.update({path: stamp_of(path) for path, stamp in _stamps.items() if stamp is None})
+    _since = _since or time.time_ns() - _TICK_NS
+    _is_in_loop = True
+    try:
+        yield
+    finally:
+        _is_in_loop = False
+
+
+def listed() -> Outputs:
+    """The handles must have been flushed."""
+    with undiverted():
+        _changed.update(path for path in _stamps.keys() - _changed if stamp_of(path) != _stamps[path])
+    return Outputs(list(_stamps) if _changed else [], sorted(_changed), _temporary, _since)
+
+
+def inherit(earlier: Outputs) -> None:
+    """From the process that had this seat before."""
+    global _since
+    _changed.update(_stamps.keys() & earlier.changed)
+    _since = min(_since, earlier.since or _since)
+    for names in _temporary:
+        names[:] = next((old for old in earlier.temporary if old[-1] == names[-1]), names)
+
+
+def successors(earlier: Outputs, paths: list[bytes]) -> dict[bytes, bytes]:
+    """For those of an earlier run's `paths` that this run's set-up has written anew, where it has."""
+    fresh = _stamps.keys() - {*earlier.written}
+    roots = {old[-1]: new[-1] for old, new in _paired(earlier)}
+    found = {}
+    for path in paths:
+        root = next((root for root in roots if (path + b"/").startswith(root + b"/")), None)
+        if root is not None:
+            found[path] = roots[root] + path.removeprefix(root)
+        elif path in _stamps:
+            found[path] = path
+        elif namesakes := [each for each in fresh if os.path.basename(each) == os.path.basename(path)]:
+            # In a folder that is named after the time, or a project that has moved.
+            found[path] = max(sorted(namesakes), key=lambda each: _common_end(each, path))
+            fresh.remove(found[path])
+    return found
+
+
+def _common_end(one: bytes, other: bytes) -> int:
+    return sum(map(eq, one.split(b"/")[::-1], other.split(b"/")[::-1]))
+
+
+def _paired(earlier: Outputs) -> Iterator[tuple[list[bytes], list[bytes]]]:
+    return zip(earlier.temporary, _temporary, strict=False)
+
+
+def note_put_back(earlier: Outputs, paths: list[bytes]) -> list[bytes]:
+    """Returns the links that it has made: the script's variables may hold a temporary folder's old names."""
+    _changed.update(_stamps.keys() & paths)
+    handles.go_to_ends({os.fsdecode(path) for path in paths})
+    links = []
+    for old, names in _paired(earlier):
+        names[:-1] = [name for name in old if name != names[-1]]
+        for name in names[:-1]:
+            with undiverted(), suppress(OSError):
+                os.symlink(names[-1], name)
+                links.append(name)
+    return links
