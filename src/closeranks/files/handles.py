@@ -2,20 +2,30 @@
 
 import atexit
 import fcntl
+import gc
 import io
 import os
 import stat
+import sys
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from closeranks.files import handlers, hdf5, journal, logs, shared_logs, shelves, trackers, usage
 from closeranks.files.diversion import Diversion, current, is_over, undiverted
 from closeranks.files.shared_logs import Piece
 from closeranks.files.undo import Act, Entry
+
+_ARCHIVES = (
+    ("tarfile", "TarFile"),
+    ("zipfile", "ZipFile"),
+    ("gzip", "GzipFile"),
+    ("bz2", "BZ2File"),
+    ("lzma", "LZMAFile"),
+)
+"""Outer ones first."""
 
 
 class _Guarded:
@@ -26,11 +36,14 @@ class _Guarded:
     """The `opened` of the diversion in whose overlay it is, if it is in one."""
     log: logs.Log | None = None
 
+    appender: "_Appender | None" = None
     is_abandoned = False
+    _is_exiting = sys.is_finalizing
+    """An object of the script's may write its last words when Python may have emptied this module already."""
 
     def _passes(self: Any) -> bool:
-        if self.is_abandoned:
-            return False
+        if self.is_abandoned or self._is_exiting():
+            return not self.is_abandoned
         diversion = current()
         if diversion is not None:
             if self.origin is diversion.opened:
@@ -48,8 +61,12 @@ class _Guarded:
         self.origin = None
         size = os.fstat(self.fileno()).st_size
         self.log = logs.track(self.path, size, is_appended="a" in self.mode, is_new=is_new)
-        if "a" in self.mode and not isinstance(self, io.FileIO):
-            getattr(self, "buffer", self).raw.write = partial(_append, self.fileno(), self.path)
+        if "a" in self.mode:
+            appender = _Appender(self.fileno(), self.path)
+            if (raw := getattr(getattr(self, "buffer", self), "raw", None)) is not None:
+                raw.write = appender
+            else:
+                self.appender = appender
 
     def _size_of(self, data: Any) -> int:
         return memoryview(data).nbytes
@@ -62,7 +79,8 @@ class _Guarded:
                 self.seek(self._size_of(data), os.SEEK_CUR)
             return int(self._size_of(data))
         count: int = super().write(data)  # type: ignore[misc]
-        if (log := self.log) is not None and threading.current_thread() is threading.main_thread():
+        log = None if self._is_exiting() else self.log
+        if log is not None and threading.current_thread() is threading.main_thread():
             log.written += self._size_of(data)
             if log.is_appended and not log.is_marked and (entries := journal.active()) is not None:
                 with undiverted():
@@ -103,21 +121,31 @@ class BufferedRandom(_Guarded, io.BufferedRandom):
     pass
 
 
+class _Appender(NamedTuple):
+    """Takes the place of a raw file's `write`, and tells the journal of each piece."""
+
+    descriptor: int
+    path: str
+    write: Callable[[int, Any], int] = os.write
+    is_exiting: Callable[[], bool] = sys.is_finalizing
+
+    def __call__(self, data: Any) -> int:
+        entries = None if self.is_exiting() else journal.of_main_thread()
+        if entries is not None and (view := memoryview(data)).nbytes:
+            with undiverted():
+                entries.appended(self.path, Piece.of(view.cast("B"), os.fstat(self.descriptor).st_size))
+        return self.write(self.descriptor, data)
+
+
 class _Unbuffered(io.FileIO):
-    def write(self: Any, data: Any, /) -> int:
-        is_log = self.log is not None and "a" in self.mode
-        return _append(self.fileno(), self.path, data) if is_log else super().write(data)
+    appender: _Appender | None
+
+    def write(self, data: Any, /) -> int:
+        return (self.appender or super().write)(data)
 
 
 class FileIO(_Guarded, _Unbuffered):
     pass
-
-
-def _append(descriptor: int, path: str, data: Any) -> int:
-    if (entries := journal.of_main_thread()) is not None and (view := memoryview(data)).nbytes:
-        with undiverted():
-            entries.appended(path, Piece.of(view.cast("B"), os.fstat(descriptor).st_size))
-    return os.write(descriptor, data)
 
 
 _handles: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
@@ -165,10 +193,21 @@ def _flushed() -> list[Any]:
     return found
 
 
-@atexit.register
 def flush_all() -> None:
     """Python would flush a file as the script drops it, but the search for state may still hold it."""
     _flushed()
+
+
+@atexit.register
+def _finish_all() -> None:
+    """An archive must be closed before its file, and our references change the order of that."""
+    if any("b" in handle.mode for handle in _flushed()):
+        kinds = [getattr(sys.modules[module], name) for module, name in _ARCHIVES if module in sys.modules]
+        found = [each for each in gc.get_objects() if issubclass(type(each), (io.TextIOWrapper, *kinds))]
+        for kind in (io.TextIOWrapper, *kinds):
+            for each in (each for each in found if isinstance(each, kind)):
+                with suppress(ValueError, OSError):
+                    each.flush() if kind is io.TextIOWrapper else each.close()
 
 
 def flush_before_reading(path: Any) -> None:

@@ -42,6 +42,7 @@ from closeranks.launcher.health_check import run_health_check
 from closeranks.launcher.kept_snapshots import KeptSnapshots
 from closeranks.launcher.monitor.local_host import SeatedWorker
 from closeranks.launcher.monitor.monitor import Monitor
+from closeranks.launcher.probing import Prober
 from closeranks.launcher.process import Process
 from closeranks.launcher.program import PinnedProgram
 from closeranks.launcher.rescue import Rescue
@@ -94,8 +95,6 @@ from closeranks.recorder import Ending, Recording
 
 _PROBE_SECONDS = 0.02
 _EXIT_SECONDS = 30.0
-_LONGEST_GAP = 0.1
-"""No more counts between two probes: a scheduler that suspends a job stops the agent too."""
 _SAVE_RINGS_SECONDS = 10.0
 
 
@@ -139,7 +138,7 @@ class Agent:
             self.narrator.diagnose(tails, fault)
         )
         self._fenced_term = -1
-        self._probed_at = time.monotonic()
+        self._prober = Prober(self.workers, config.heartbeat_timeout, self._on_death, self._on_freeze)
         self._retirement: Leave | None = None
         self._end: asyncio.Future[End] = asyncio.get_running_loop().create_future()
         self._signals: list[int] = []
@@ -461,9 +460,18 @@ class Agent:
 
     def _on_exit(self, process: Process, status: int) -> None:
         if status:
-            self.lose(process, process.fault_of_exit(status), status)
+            self._on_death(process, status)
         elif process.ending is None:
             self.perform(self.host.on_exit(process.number))
+
+    def _on_death(self, process: Process, status: int) -> None:
+        self.lose(process, process.fault_of_exit(status), status)
+
+    def _on_freeze(self, process: Process, fault: Fault) -> None:
+        if self.host.enlisted and self.watch.can_replace(process):
+            self.lose(process, fault)
+        else:  # Nothing could take its place, and it may be under a debugger.
+            self.journal.say(sentence(fault), once=True)
 
     def lose(self, process: Process, fault: Fault, status: int | None = None) -> None:
         """Take a worker off its seat, and end it if it is still there."""
@@ -482,20 +490,7 @@ class Agent:
         return evidence or [self.workers.tail(process) for process in self.workers.seated()]
 
     def _probe(self, now: float) -> None:
-        gap, self._probed_at = min(now - self._probed_at, _LONGEST_GAP), now
-        for process in [process for process in self.workers.alive.values() if process.ending is None]:
-            is_stopped, status = process.probe()
-            so_far = 0.0 if process.stopped_for is None else process.stopped_for + gap
-            process.stopped_for = so_far if is_stopped else None
-            if status is not None:
-                self.workers.drain(process)
-                self.lose(process, process.fault_of_exit(status), status)
-            elif is_stopped and so_far >= self.config.heartbeat_timeout:
-                fault = process.fault(Cause.FROZEN, f"was frozen for {self.config.heartbeat_timeout:g} s")
-                if self.host.enlisted and self.watch.can_replace(process):
-                    self.lose(process, fault)
-                else:  # Nothing could take its place, and it may be under a debugger.
-                    self.journal.say(sentence(fault), once=True)
+        self._prober.probe(now)
         # A worker that is exiting explains its peers' trouble, once its status is known.
         if self.host.has_trouble and all(process.exits_by < now for process in self.workers.seated()):
             self.perform(self.host.tick(now, *self._step()))

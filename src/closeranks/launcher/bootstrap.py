@@ -119,6 +119,7 @@ def main(arguments: list[str]) -> None:
         handles.flush_all()  # At the exit it would be after a newcomer has cut the logs back.
         client.let_cause_come_first(error)
         error = error.with_traceback(_without_our_frames(error.__traceback__))
+        sys.last_value = error  # As Python does with one that nothing has caught.
         sys.excepthook(type(error), error, error.__traceback__)
         if os.getpid() == client.pid:
             _dump_torch_recorder(client)

@@ -30,6 +30,7 @@ from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 from closeranks._util.imports import Replacement, after_import, is_library, set_methods
+from closeranks._util.patching import patched
 from closeranks.files import usage
 from closeranks.files.diversion import is_rehearsing, is_scripts_call, undiverted
 from closeranks.files.interception import Listing
@@ -154,14 +155,7 @@ class Readings:
         self._set(module, name, replacement)
 
     def _set(self, owner: Any, name: str, value: Any) -> None:
-        before = vars(owner)[name]
-        setattr(owner, name, value)
-
-        def put_back() -> None:
-            if vars(owner)[name] is value:  # Else another has wrapped ours, which then passes everything on.
-                setattr(owner, name, before)
-
-        self._hooks.callback(put_back)
+        self._hooks.enter_context(patched(owner, name, value))
 
     def _install(self) -> None:
         for name in ("time", "monotonic", "perf_counter"):

@@ -78,6 +78,8 @@ class LoopSequence:
         self._stretch.callback(handles.reconnect_all, diversion)
 
     def _complain(self) -> None:
+        if hasattr(sys, "last_value"):  # An exception has ended it, and is the better explanation.
+            return
         print(
             f"closeranks: the job was to go on in the script's loop number {len(self._ahead) + 1}, but the "
             f"script ended after {len(self.ends)}. On the way there, the code between two loops runs again "

@@ -9,7 +9,7 @@ import sys
 import threading
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial, wraps
 from typing import Any
 
@@ -17,6 +17,7 @@ import msgspec
 import numpy as np
 from torch import Tensor, nn
 
+from closeranks._util.patching import patched
 from closeranks.program.readings import line_of
 from closeranks.state.discovery.scope import is_scripts_code
 
@@ -53,21 +54,13 @@ def _intercepting(read: _Read) -> Iterator[None]:
         method.__qualname__ = f"Tensor.{name}"
         return method
 
-    before = dict(vars(Tensor))
-    hooks = {name: hook(name, getattr(Tensor, name)) for name in (*_METHODS, _FOR_LIBRARIES)}
-    for name, method in hooks.items():
-        setattr(Tensor, name, method)
-    try:
-        yield
-    finally:
-        caller = None
-        for name, method in hooks.items():
-            if vars(Tensor).get(name) is not method:
-                continue  # Another has wrapped ours, which now passes everything on.
-            if name in before:
-                setattr(Tensor, name, before[name])
-            else:
-                delattr(Tensor, name)
+    with ExitStack() as hooks:
+        for name in (*_METHODS, _FOR_LIBRARIES):
+            hooks.enter_context(patched(Tensor, name, hook(name, getattr(Tensor, name))))
+        try:
+            yield
+        finally:
+            caller = None
 
 
 def _encoded(value: Any) -> bytes:

@@ -27,6 +27,16 @@ client.wait_for(lambda: client.latest(Seat))
 while not (folder / "go").exists():
     time.sleep(0.01)
 """
+LEAVER = (
+    ENLIST.replace('"seated"', 'f"seated{os.getpid()}"')
+    + """
+if os.environ["RANK"] == "0":
+    from closeranks.control.messages import Leaving
+    client.send(Leaving("had left the loop"))
+    (folder / "left").touch()
+client.wait_for(lambda: None)
+"""
+)
 STUCK_NEWCOMER = """import os, pathlib, signal, time
 from closeranks.control.client import connect
 from closeranks.membership import messages as m
@@ -102,6 +112,25 @@ def test_a_job_that_is_suspended_whole_loses_no_worker(tmp_path):
             time.sleep(seconds)
         (tmp_path / "go").touch()
         assert run.wait() == 0, run.output
+
+
+def test_a_death_is_named_first_although_the_agent_hears_of_a_survivors_leaving_before_it(tmp_path):
+    (script := tmp_path / "train.py").write_text(LEAVER)
+    no_probes = "from closeranks.launcher import agent\nagent._PROBE_SECONDS = 600"  # One would come first.
+    (tmp_path / "sitecustomize.py").write_text(no_probes)
+    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    with Run(tmp_path, script, ranks=2, spares=0, fork=False, env={"PYTHONPATH": path}) as run:
+        wait_until(lambda: len(list(tmp_path.glob("seated*"))) == 2, "both seats")
+        run.wait_for("term_started")
+        agent, victim = psutil.Process(run.process.pid), psutil.Process(run.pids()[1])
+        agent.suspend()
+        wait_until(lambda: agent.status() == psutil.STATUS_STOPPED, "the agent's stop")
+        (tmp_path / "go").touch()
+        wait_until((tmp_path / "left").exists, "the message")
+        victim.kill()
+        wait_until(lambda: victim.status() == psutil.STATUS_ZOMBIE, "the death")
+        agent.resume()
+        assert run.wait_for("fault")["rank"] == 1, run.output
 
 
 @pytest.mark.parametrize("ranks", [2, 1], ids=["beside a survivor", "with no survivor"])

@@ -1,5 +1,8 @@
 """What a script keeps outside its state dicts recovers too, and a fault never makes it `break`."""
 
+import gzip
+import zipfile
+
 import pytest
 
 from tests.support.harness import Run, fault, kill, launch
@@ -32,4 +35,6 @@ def test_a_file_that_the_script_never_closes_is_whole(fork, tmp_path):
     )
     for rank in range(2):
         assert (tmp_path / f"log{rank}").read_text().splitlines() == [*"012345", str([*"012345", "end"])]
+        assert gzip.decompress((tmp_path / f"notes{rank}.gz").read_bytes()) == b"end\n"
+        assert zipfile.Path(tmp_path / f"archive{rank}.zip", "notes").read_text() == "end"
     assert run.output.count("the tracker is closed") >= 2

@@ -1,6 +1,8 @@
 """It closes no file, as many scripts do not."""
 
+import gzip
 import os
+import zipfile
 
 import saboteur
 import torch
@@ -17,6 +19,7 @@ job = cr.init()
 tracker = Tracker()
 model = cr.replicate(torch.nn.Linear(1, 1), groups=job.groups)
 log = (saboteur.FOLDER / f"log{job.rank}").open("w")
+tracker.notes = gzip.open(saboteur.FOLDER / f"notes{job.rank}.gz", "wt")  # noqa: SIM115
 
 
 def train(path):
@@ -31,3 +34,6 @@ def train(path):
 
 train(saboteur.FOLDER / f"own{job.rank}")
 print((saboteur.FOLDER / f"own{job.rank}").read_text().split(), file=log)
+print("end", file=tracker.notes)
+archive = zipfile.ZipFile(saboteur.FOLDER / f"archive{job.rank}.zip", "w")
+archive.writestr("notes", "end")
