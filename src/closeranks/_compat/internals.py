@@ -267,3 +267,9 @@ def without_values(kind: Any, like: Tensor) -> Any:
     return Tensor._make_wrapper_subclass(
         kind, like.shape, like.stride(), dtype=like.dtype, device=like.device
     )
+
+
+def call_plainly(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """From a `__torch_function__`, as if no argument had one."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return function(*args, **kwargs)

@@ -13,6 +13,8 @@ from typing import NamedTuple
 import msgspec
 
 SET_UP, RECORDS, INDEX = "set-up", "records", "mirrored"
+BATCHES = "batches"
+"""See `state.data.ledger`. It is not mirrored."""
 COPIES = ("copy-0", "copy-1")
 """Snapshots that have come from another host."""
 TABLE = "snapshots"

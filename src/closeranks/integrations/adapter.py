@@ -11,7 +11,7 @@ import torch.distributed as dist
 from closeranks._compat.versions import require_version
 from closeranks.backend.registry import current_registry
 from closeranks.backend.setup_replay import Interceptor, Replay
-from closeranks.state.data.cursor import END
+from closeranks.state.data.cursor import END, Cursor
 from closeranks.state.data.feed import Draw, Feed
 from closeranks.state.data.origins import Origin
 from closeranks.state.data.position import PassStart, Position, SavedPosition
@@ -131,6 +131,10 @@ class TrainerFeed(Feed):
     def keep_origins(self, origin_for: Callable[[int], Origin]) -> None:
         for feed in self._feeds:  # Only one is read at a time.
             feed.keep_origins(origin_for)
+
+    @property
+    def cursors(self) -> list[Cursor]:
+        return [feed.cursor for feed in self._feeds]
 
     def owns(self, value: Any) -> bool:
         return any(feed.owns(value) for feed in self._feeds)

@@ -136,7 +136,7 @@ class ProtectedState:
                 entry.measure(name)
         self._small_parts()
         if finder is not None and feed is not None:
-            feed.keep_origins(partial(Origin, finder))
+            feed.keep_origins(partial(Origin, finder, self._trained_tensors))
         weights = self._weights()
         self._homes = {path: tensor.data_ptr() for path, tensor in weights.items()}
         if finder is not None:
@@ -193,6 +193,24 @@ class ProtectedState:
                     values |= {f"[{name!r}]['parameters'][{n}]": each for n, each in enumerate(loose)}
         tensors = {path: local_of(value) for path, value in values.items() if isinstance(value, Tensor)}
         return {path: tensor for path, tensor in tensors.items() if tensor.layout is torch.strided}
+
+    def _trained_tensors(self) -> dict[str, Tensor]:
+        """The very objects that modules and optimizers hold, by a name for messages."""
+        members: list[tuple[str, Any]] = []
+        for name, entry in self.entries.items():
+            if isinstance(entry, ModuleEntry):
+                own = (*entry.value.named_parameters(), *entry.value.named_buffers())
+                members += [(f"{name}.{path}", each) for path, each in own]
+        for name, entry in self.entries.items():
+            if isinstance(entry, OptimizerEntry):
+                states = vars(holder_of_state(entry.value)).get("state", {})
+                for number, weight in enumerate(entry.parameters):
+                    members.append((f"{name}.params[{number}]", weight))
+                    members.append((f"{name}.params[{number}].grad", weight.grad if weight.is_leaf else None))
+                    state = states.get(weight, {})
+                    members += [(f"{name}.state[{number}][{key!r}]", each) for key, each in state.items()]
+        first_names = {id(each): name for name, each in reversed(members)}
+        return {first_names[id(each)]: each for _, each in members if isinstance(each, Tensor)}
 
     def _covered(self, weights: Mapping[str, Tensor] | None = None) -> set[Extent]:
         """The memory that modules and optimizers restore. It is compared with that of live tensors only."""

@@ -18,9 +18,10 @@ from closeranks.backend.peer_sockets import PeerSockets
 from closeranks.checkpoint import DamagedError
 from closeranks.checkpoint.errors import LaterLoopError
 from closeranks.control.records import Records
-from closeranks.control.seat_memory import RECORDS
+from closeranks.control.seat_memory import BATCHES, RECORDS
 from closeranks.membership.messages import Plan, RankReport, Running, Source
 from closeranks.membership.planning import attempt_of, repeating
+from closeranks.program.folder import generation
 from closeranks.recorder import COMMIT
 from closeranks.snapshot.manager import Comparison, Snapshots
 from closeranks.snapshot.mirror import Mirror, buddies_of
@@ -29,6 +30,7 @@ from closeranks.snapshot.store import SnapshotStore
 from closeranks.snapshot.surroundings import restore_loop_end
 from closeranks.state import UnrestorableError
 from closeranks.state.data.feed import Feed
+from closeranks.state.data.ledger import Ledger
 from closeranks.state.data.position import ReplayError
 from closeranks.state.discovery.background import background
 from closeranks.state.protected import SmallState
@@ -73,17 +75,25 @@ class Recovery:
         self._store: SnapshotStore
         self._mirror: Mirror | None = None
         self._records: Records
+        self._ledger: Ledger
         if earlier is not None:
             self._votes = earlier._votes
             self._records = earlier._records
+            self._ledger = earlier._ledger
             self._store = earlier._store
             self._mirror = earlier._mirror
         else:
             self._votes = self._registry.recorder.declare_group("votes", "world", range(seat.world_size))
             self._records = Records(seat.client.borrow(RECORDS))
+            self._ledger = Ledger(
+                seat.client.borrow(BATCHES), "", lambda: seat.registry.fault is None, seat.end_job
+            )
             self._store = SnapshotStore(seat.client.borrow)
             if buddies_of(seat.rank, seat.world_size):
                 self._mirror = Mirror(seat.client, self._registry, self._store, seat.rank, seat.world_size)
+        for number, cursor in enumerate(loop.state.feed.cursors if loop.state.feed else ()):
+            name = f"{generation()} {seat.world_size} {len(loop.state.earlier_loops)} {number}"
+            cursor.ledger = self._ledger._replace(name=name)
         replicas = Replicas(loop.state, loop.wrappers)
         self._scanned = None if config.on_nonfinite == "keep" else loop.trained
         self.snapshots: Snapshots = Snapshots(
@@ -158,6 +168,7 @@ class Recovery:
     def open(self) -> None:
         """A loop opens. When this returns, a loss finds a snapshot, on another host too."""
         index = self._loop.index
+        self._ledger.clear()
         if self._scanned is not None:
             self._scanned.begin()
         if self._inherited is None:
@@ -221,6 +232,7 @@ class Recovery:
         term, count = history.version
         self._records.note_history(replace(history, repeats=repeats, version=(term, count + 1)))
         self.is_at_boundary = False
+        self._ledger.clear()
         forget_iteration()  # An evaluation may have left FSDP2's weights gathered.
         with self._restoring(step):
             self._loop.state.forget_gradients()

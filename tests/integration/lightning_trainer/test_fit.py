@@ -119,3 +119,13 @@ def test_on_nccl_with_a_spare_that_has_rehearsed(case, tmp_path):
         run_with_kills(tmp_path / "rough", case, spares=2, **ON_GPU)
         calm.check_finished()
     assert_same(tmp_path / "rough", tmp_path / "calm", case)
+
+
+@pytest.mark.parametrize("case", ["train_start", "epoch_start", "setup", "trainer"])
+def test_workers_begin_again_from_what_they_saw_before_the_hooks(case, tmp_path):
+    """Lightning starts the first epoch's workers before `on_train_start`."""
+    script = HERE / "scripts" / "hooked_data.py"
+    faults = [kill(1, case, 2), kill(0, case, 4), kill(1, case, 28)]
+    harness.launch(tmp_path / "calm", script, case, ranks=2, spares=0, env=ENV)
+    harness.launch(tmp_path / "rough", script, case, ranks=2, faults=faults, env=ENV)
+    assert_same(tmp_path / "rough", tmp_path / "calm", case)

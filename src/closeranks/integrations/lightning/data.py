@@ -98,7 +98,11 @@ class Loaders(Feed):
     def keep_origins(self, origin_for: Callable[[int], Origin]) -> None:
         self._origin_for = origin_for
         for number, feed in enumerate(self._training):
-            feed.cursor.origin = origin_for(number)
+            feed.cursor.keep_origin(origin_for(number))
+
+    @property
+    def cursors(self) -> list[Cursor]:
+        return [feed.cursor for feed in self._training]
 
     def feed_training(self, combined: Any) -> None:
         count = len(self._feeds)

@@ -10,6 +10,8 @@ pass began and what the script changed since. A `Reader` reads one pass, and the
 No strategy is trusted. In `search`, each starts from an `Anchor` a little before the place and draws up to
 it, and the checksum of the last batch is the proof. If that fails, the next strategy is tried.
 If the script has changed the data since the pass began, `origins` first puts it back as it was then.
+Two checks go on after the search: `ledger` compares the batches of repeated steps with the first ones, and
+`stale_tensors` catches a new worker that reads what could not be put back.
 
 Note [Whose random numbers]
 A batch is drawn on the script's global RNG, as in `for batch in loader`, wherever the place can be found

@@ -40,7 +40,7 @@ from closeranks.state.data.small_values import (
     restore,
 )
 from closeranks.state.discovery.memory import unrepeated
-from closeranks.state.discovery.part import is_trained
+from closeranks.state.discovery.part import Part, is_trained
 
 _MOST_OBJECTS = 2000
 _MOST_NESTED = 256
@@ -71,6 +71,7 @@ class Attributes:
     def __init__(self, root: Any, *, sees_contents: bool = False) -> None:
         """With `sees_contents`, a glance also shows a change inside a small container or array."""
         self._mark = _contents if sees_contents else _identity
+        self.has_workers = bool(getattr(root, "num_workers", 0))
         self._slots: list[Slot] = []
         self._generators: dict[str, Slot] = {}
         """Where one is, and where None stands, since many are made on first use."""
@@ -82,7 +83,7 @@ class Attributes:
         self.named: dict[str, Any] = {}
         """By path, the models, optimizers and trainers that the user's code in it refers to."""
         self.owners: dict[str, Any] = {}
-        """Those whose method is such code."""
+        """Those whose method is such code, and with workers, those that only a library's code refers to."""
         seen = {id(root): root}
         known: set[tuple[int, Any]] = set()
         queue = deque([("data", root, True)])
@@ -123,12 +124,19 @@ class Attributes:
         """Holders in which drawing replaces an object. Their scalars may say which one it is, such as the
         number of the shard that is loaded, and so must not be set alone."""
 
+    @property
+    def part(self) -> Part:
+        """Of the found state, what lies under the root."""
+        return Part(self.objects, self.variables)
+
     def _add_of_training(self, path: str, value: Any, *, is_users: bool) -> None:
-        """A library's collator may hold the model, but reads only its configuration."""
+        """A library's collator may hold the model, but seldom reads more than its configuration."""
         if (call := users_call_of(value)) is not None:
             self._add_what_it_reads(path, call)
         if is_users:
             self.named[path] = value
+        elif self.has_workers:
+            self.owners[path] = value
 
     def _add_what_it_reads(self, path: str, method: MethodType) -> None:
         """Of its object, if that is a trainer or a model and so does not count as a whole."""

@@ -58,6 +58,10 @@ class Checksum:
         self._seen: set[int] = set()
         self._add(batch, 0)
 
+    @property
+    def is_on_device(self) -> bool:
+        return bool(self._on_device)
+
     def value(self) -> int:
         for sums in self._on_device:
             self._hash.update(repr(sums.tolist()).encode())

@@ -14,20 +14,22 @@ from closeranks._compat.loaders import (
     has_begun_early,
     has_shuffle_buffer,
     is_stock_loader,
-    is_torchdata_loader,
     state_before_pass,
 )
 from closeranks.state import codec
 from closeranks.state.data import format1
 from closeranks.state.data.batches import copy_of
+from closeranks.state.data.early_start import EarlyStart
 from closeranks.state.data.history import History
 from closeranks.state.data.indexed import IndexedReader, has_fixed_order
-from closeranks.state.data.origins import Copies, Origin, copy_training_state
+from closeranks.state.data.ledger import Ledger
+from closeranks.state.data.origins import Origin
 from closeranks.state.data.parts import Parts, has_state
-from closeranks.state.data.position import Anchor, GlobalPlace, PassStart, Position
+from closeranks.state.data.position import Anchor, GlobalPlace, PassStart, Position, ReplayError
 from closeranks.state.data.reader import Loaded, PassInputs, Reader
 from closeranks.state.data.shares import Sharding, Share
 from closeranks.state.data.stateful import StatefulReader, WorkerStreamReader
+from closeranks.state.data.training_state import Copies, TrainingState
 from closeranks.state.rng import RngState
 
 END: Final = object()
@@ -63,7 +65,11 @@ class Cursor:
         self.origin: Origin | None = None
         self.may_begin_early = False
         """Whether a trainer may open the first pass before the loop, and so before there is an `origin`."""
+        self._early_start: EarlyStart | None = None
         self._early_training: Copies | None = None
+        self.ledger: Ledger | None = None
+        self.is_reopened = False
+        """Whether a search has led into this pass."""
         self.drawn = 0
         self.share: Share | None = None
         self.holder = _state_holder(data)
@@ -115,7 +121,7 @@ class Cursor:
         data = self.data
         if is_stock_loader(data):
             return bool(data.num_workers) or not isinstance(data.dataset, IterableDataset)
-        return is_torchdata_loader(data) and bool(data.num_workers)
+        return isinstance(data, DataLoader) and bool(data.num_workers)
 
     @property
     def is_stream_here(self) -> bool:
@@ -157,10 +163,36 @@ class Cursor:
         self.history.note_changes(self.drawn)
         if self.reader is None:
             self._begin_pass()
-        batch = self.advance(finishes=True)
+        try:
+            batch = self.advance(finishes=True)
+            if batch is not END:
+                self._enter_in_ledger()
+        except ReplayError as error:
+            if self.ledger is not None:
+                self.ledger.stop(str(error))
+            raise
         self.has_ended = batch is END
         self.is_drawing = False
         return batch
+
+    def _enter_in_ledger(self) -> None:
+        """Where a pass carries something from batch to batch. Other data follows from the restored state."""
+        assert self.reader is not None and self.last is not None
+        is_steered = self.is_stream_here or self.reader.order is not None
+        if self.ledger is None or self.last.is_on_device:
+            return
+        if is_steered or self.history.attributes.has_workers:
+            index = self.drawn - 1
+            settings = self.history.changes_before(index) if is_steered else {}
+            checksum = self.last.checksum_value()
+            self.ledger.note(self.start, index, checksum, settings, compares=self.is_reopened)
+
+    def keep_origin(self, origin: Origin) -> None:
+        """Call this as the loop begins."""
+        self.origin = origin
+        origin.early = self._early_start
+        if self._early_start is not None:
+            self._early_start.settle()
 
     def next_pass(self) -> None:
         start = self.start
@@ -185,6 +217,7 @@ class Cursor:
         self.reader = self._first = self.last = self._early_training = None
         self.drawn = 0
         self.has_ended = False
+        self.is_reopened = False
         self.kept.clear()
         self._kept_bytes = 0
 
@@ -216,7 +249,8 @@ class Cursor:
         if self.origin is not None:
             self.origin.note(self.history.attributes)
         elif self.may_begin_early:
-            self._early_training = copy_training_state(self.history.attributes)
+            self._early_start = EarlyStart(self.data, self.history.attributes)
+            self._early_training = TrainingState(self.history.attributes).copy()
 
     def _set_epochs(self, epochs: list[int | None]) -> None:
         if self._sets_epochs:
@@ -316,8 +350,10 @@ class Cursor:
             position.first_checksum = self._first and self._first.checksum_value()
             position.anchor = reader.anchor()
             position.order = reader.order
-            if self.is_stream_here and reader.drawn == self.drawn:
+            if self.is_stream_here:
                 position.variables = reader.variables()
+                ahead = range(self.drawn - reader.drawn, 0)
+                position.ahead = [self.kept[index].checksum_value() for index in ahead]
             if isinstance(reader, StatefulReader) and self._is_steerable:
                 position.state = reader.state()
         if (sharding := self.sharding) is not None:
@@ -351,6 +387,16 @@ class Cursor:
         self._open(anchor)
         if wanted.first_checksum is not None:
             self._first = Loaded(None, wanted.first_checksum, 0)
+
+    def read_ahead(self, checksums: list[int]) -> bool:
+        """Have the reader go on, and keep its batches for the steps. Returns whether they were these."""
+        assert self.reader is not None
+        for checksum in checksums:
+            loaded = self.reader.load()
+            if loaded is None or loaded.checksum_value() != checksum:
+                return False
+            self._keep(loaded)
+        return len(self.kept) >= len(checksums)
 
     def wait_before_pass(self, start: PassStart) -> None:
         self.close()

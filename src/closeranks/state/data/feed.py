@@ -101,7 +101,12 @@ class Feed:
 
     def keep_origins(self, origin_for: Callable[[int], Origin]) -> None:
         """Each of its cursors has a number."""
-        self.cursor.origin = origin_for(0)
+        self.cursor.keep_origin(origin_for(0))
+
+    @property
+    def cursors(self) -> list[Cursor]:
+        """Those that give the steps their batches."""
+        return [self.cursor]
 
     @property
     def root(self) -> Any:

@@ -1,6 +1,7 @@
 """What happened to the attributes of `data=` during a pass."""
 
 from collections import deque
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -52,6 +53,11 @@ class History:
                 self._changes[: len(older)] = [(older[-1][0], merged)]
                 self._bytes = _size(self._changes)
         self._glance = now
+
+    def changes_before(self, drawn: int) -> Values:
+        """What the script has set since the last draw, if so many batches have been drawn."""
+        latest = takewhile(lambda change: change[0] == drawn, reversed(self._changes))
+        return {path: value for _, values in reversed(list(latest)) for path, value in values.items()}
 
     def inputs(self) -> _Inputs:
         return RngState.capture(self._device), self.attributes.generators(), self._glance

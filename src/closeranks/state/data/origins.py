@@ -11,70 +11,59 @@ from typing import Any
 
 from torch import Tensor
 
+from closeranks.state.data import stale_tensors
 from closeranks.state.data.attributes import Attributes
+from closeranks.state.data.early_start import EarlyStart
 from closeranks.state.data.position import ReplayError, Values
-from closeranks.state.data.small_values import swapped
-from closeranks.state.data.training_state import TrainingState
+from closeranks.state.data.tensor_copies import checksums_of, copies_of, too_large
+from closeranks.state.data.training_state import Copies, TrainingState, is_readable
 from closeranks.state.discovery.finder import Finder, Found
-from closeranks.state.discovery.part import Part
 from closeranks.state.discovery.placement import CHANGED
-from closeranks.tensors.checksums import checksums
-
-_MOST_BYTES = 256 << 20
-"""Of copies. A tensor beyond that serves only if it is still the same."""
-Copies = tuple[dict[str, int], dict[str, Tensor], Values]
 
 
 def _tensors_of(found: Found) -> dict[str, Tensor]:
     return {f"{kind} {name}": each for kind, named in found.bulk.items() for name, each in named.items()}
 
 
-def _checksums_of(tensors: dict[str, Tensor]) -> dict[str, int]:
-    return dict(zip(tensors, checksums(list(tensors.values())).tolist(), strict=True))
-
-
-def _part_under(attributes: Attributes) -> Part:
-    return Part(attributes.objects, attributes.variables)
-
-
-def _copy(tensors: dict[str, Tensor]) -> tuple[dict[str, int], dict[str, Tensor]]:
-    """The checksums of all, and copies of those that fit."""
-    copies = {}
-    room = _MOST_BYTES
-    for name, tensor in sorted(tensors.items(), key=lambda item: item[1].nbytes):
-        if (room := room - tensor.nbytes) >= 0:
-            copies[name] = tensor.detach().clone()
-    return _checksums_of(tensors), copies
-
-
-def copy_training_state(attributes: Attributes) -> Copies:
-    training = TrainingState(attributes)
-    return *_copy(training.tensors), training.values()
-
-
-def _too_large(name: str) -> ReplayError:
-    return ReplayError(
-        f"data= cannot be replayed: the loop has changed `{name}` in this pass, and a copy from its start "
-        f"did not fit in {_MOST_BYTES >> 20} MB. Change it between two loops, or keep it from the data."
-    )
-
-
 class Origin:
     """One cursor's. That calls `note` as each pass begins, and a search uses `rewinding`."""
 
-    def __init__(self, finder: Finder, number: int) -> None:
+    def __init__(self, finder: Finder, trained: Callable[[], dict[str, Tensor]], number: int) -> None:
+        """`trained` gives all the job's weights, buffers, gradients and moments, by name."""
         self._finder = finder
+        self._trained = trained
         self._key = str(number)
+        self._trained_key = f"{number} trained"
+        self._early_key = f"{number} early"
+        self.early: EarlyStart | None = None
+        """Of the pass that this process began before the loop, if it did."""
 
-    def note(self, attributes: Attributes, training: Copies | None = None) -> None:
-        """`training` is for a pass that began before the loop."""
-        found = self._finder.capture_part(_part_under(attributes))
-        sums, copies = _copy(_tensors_of(found))
-        its_sums, its_copies, values = training or copy_training_state(attributes)
-        self._finder.passes.values[self._key] = found.changes, sums | its_sums, copies | its_copies, values
+    @property
+    def _noted(self) -> dict[str, Any]:
+        return self._finder.passes.values
+
+    def _readable(self) -> dict[str, Tensor]:
+        return {name: tensor for name, tensor in self._trained().items() if is_readable(tensor)}
+
+    def note(self, attributes: Attributes, early: Copies | None = None) -> None:
+        """`early` is the training state of a pass that began before the loop."""
+        found = self._finder.capture_part(attributes.part)
+        tensors = _tensors_of(found)
+        sums, copies, values = early or TrainingState(attributes).copy()
+        self._noted[self._key] = (
+            found.changes,
+            checksums_of(tensors) | sums,
+            copies_of(tensors) | copies,
+            values,
+        )
+        if attributes.has_workers:
+            self._noted[self._trained_key] = checksums_of(self._readable())
+        self._noted.pop(self._early_key, None)
+        if early is not None and self.early is not None and self.early.has_changes:
+            self._noted[self._early_key] = self.early.checksums()
 
     def _describe(self, attributes: Attributes) -> tuple[Found, dict[str, Tensor], Values]:
-        found = self._finder.capture_part(_part_under(attributes))
+        found = self._finder.capture_part(attributes.part)
         training = TrainingState(attributes)
         return found, _tensors_of(found) | training.tensors, training.values()
 
@@ -86,23 +75,32 @@ class Origin:
         except ReplayError:
             return True
 
+    def _stale(self) -> dict[str, Tensor]:
+        """The job's tensors that are not as they were when the pass began."""
+        if (sums := self._noted.get(self._trained_key)) is None:
+            return {}
+        tensors = self._readable()
+        return {name: tensors[name] for name, now in checksums_of(tensors).items() if sums.get(name) != now}
+
     @contextmanager
     def rewinding(self, data: Any) -> Iterator[Callable[[], None] | None]:
         """Enter it at the boundary. It gives a function that goes to the start, or None if that is the same.
 
         The caller must then restore the boundary.
         """
-        if self._key not in self._finder.passes.values:
+        if self._key not in self._noted:
             yield None
             return
-        changes, sums, copies, values = self._finder.passes.values[self._key]
+        changes, sums, copies, values = self._noted[self._key]
+        early = self._noted.get(self._early_key)
         attributes = Attributes(data)
-        part = _part_under(attributes)
+        part = attributes.part
         now, present, present_values = self._describe(attributes)
-        present_sums = _checksums_of(present)
+        present_sums = checksums_of(present)
         at_boundary = now.changes, present_sums, present_values
-        if at_boundary == (changes, sums, values):
-            yield None
+        if early is None and at_boundary == (changes, sums, values):
+            with stale_tensors.for_new_workers(self._stale()):
+                yield None
             return
 
         def fetch(kind: str, name: str, like: Tensor | None) -> Tensor:
@@ -110,24 +108,18 @@ class Origin:
             if key in copies:
                 return copies[key].clone()  # type: ignore[no-any-return]
             if present_sums.get(key) != sums[key]:
-                raise _too_large(name)
+                raise too_large(name)
             return present[key]
 
         def rewind() -> None:
             self._finder.restore_part(part, changes, fetch)
+            if early is not None and self.early is not None:
+                self.early.rewind(early, undo)
             training = TrainingState(Attributes(data))
-            for path, value in training.values().items():
-                if values.get(path, value) != value:
-                    undo.enter_context(swapped(training.slots[path], values[path]))
-            for path, checksum in _checksums_of(training.tensors).items():
-                tensor = training.tensors[path]
-                if sums.get(path, checksum) == checksum:
-                    continue
-                if path in copies and copies[path].shape == tensor.shape:
-                    undo.callback(tensor.copy_, tensor.clone())
-                    tensor.copy_(copies[path])
-                elif getattr(data, "num_workers", 0):  # Without any, the batches are the proof.
-                    raise _too_large(path)
+            stale = training.rewind((sums, copies, values), undo)
+            rewound = {id(tensor) for tensor in training.objects.values()}
+            stale |= {name: tensor for name, tensor in self._stale().items() if id(tensor) not in rewound}
+            undo.enter_context(stale_tensors.for_new_workers(stale))
 
         with ExitStack() as undo:
             # A snapshot may have been read straight into these, so a restore of the boundary needs them back.
@@ -135,4 +127,5 @@ class Origin:
                 undo.callback(tensor.detach().copy_, tensor.detach().clone())
             rewind()  # Another process may have put the same values in other words.
             then, tensors, values_then = self._describe(Attributes(data))
-            yield None if (then.changes, _checksums_of(tensors), values_then) == at_boundary else rewind
+            is_same = early is None and (then.changes, checksums_of(tensors), values_then) == at_boundary
+            yield None if is_same else rewind

@@ -121,6 +121,8 @@ class Position(msgspec.Struct, omit_defaults=True):
     order: Order | None = None
     variables: dict[str, int] = {}
     """Checksums of what a stream in this process holds while it runs."""
+    ahead: list[int] = []
+    """Checksums of the batches that the stream had given beyond `drawn`. `variables` are from after them."""
     inputs: list[DrawInputs] = []
     """Of the last batches, oldest first."""
     start_attributes: Values = {}

@@ -95,6 +95,10 @@ def fields_of(path: str, value: Any) -> Iterator[Slot]:
             yield from (Slot(f"{path}.{name}", _Fields(value), name) for name in names)
 
 
+def gradient_of(path: str, weight: Tensor) -> Slot:
+    return Slot(f"{path}.grad", _Fields(weight), "grad")
+
+
 def _is_setting(name: str, member: Any) -> bool:
     return type(member) in SCALARS and not name.startswith("__")
 

@@ -22,7 +22,7 @@ from closeranks._compat.loaders import (
 )
 from closeranks.state.data.attributes import Attributes
 from closeranks.state.data.batches import Checksum, copy_of
-from closeranks.state.data.position import Anchor, Order, PassStart, WorkerState
+from closeranks.state.data.position import Anchor, Order, PassStart, ReplayError, WorkerState
 from closeranks.state.data.shares import Share
 from closeranks.state.data.stream_variables import variables_of
 from closeranks.state.data.workers import FromWorker, WorkerHooks, as_if_persistent
@@ -65,6 +65,11 @@ class Loaded(NamedTuple):
     value: Any
     checksum: Checksum | int
     nbytes: int
+
+    @property
+    def is_on_device(self) -> bool:
+        """Whether `checksum_value` would wait for one."""
+        return isinstance(self.checksum, Checksum) and self.checksum.is_on_device
 
     def checksum_value(self) -> int:
         return self.checksum if isinstance(self.checksum, int) else self.checksum.value()
@@ -162,6 +167,8 @@ class Reader:
         except StopIteration:
             return None
         if isinstance(value, FromWorker):
+            if value.problem:
+                raise ReplayError(value.problem)
             if value.worker <= self._last_worker:
                 self._begin_round()
             self._last_worker = value.worker

@@ -6,7 +6,7 @@ from functools import partial
 from operator import is_
 from typing import Any
 
-from closeranks._compat.loaders import hugging_face_places
+from closeranks._compat.loaders import hugging_face_places, is_stock_loader, is_torchdata_loader
 from closeranks.state import codec
 from closeranks.state.data import format1
 from closeranks.state.data.cursor import END, Cursor
@@ -56,6 +56,7 @@ class _Search:
         cursor.history.continue_from(self._wanted)
         cursor.has_ended = self._wanted.has_ended
         cursor.is_drawing = False
+        cursor.is_reopened = self._wanted.drawn > 0
         return batches
 
     def _restore(self) -> None:
@@ -128,14 +129,16 @@ class _Search:
                     for anchor, prepare in self._ways()
                     if prepare != self._restore
                 )
-                if cursor.data.num_workers:
+                if cursor.data.num_workers and (
+                    is_stock_loader(cursor.data) or is_torchdata_loader(cursor.data)
+                ):
                     return self._try(ways)
                 way = next(ways)
-                if (batches := self._try([way])) is not None:
+                if (batches := self._try([way, *ways] if cursor.data.num_workers else [way])) is not None:
                     return batches
                 if self._differs_by_the_change(*way):
                     return []
-            self._restore()  # With no workers, the last batch may need what the script has changed.
+            self._restore()  # Code in this process may need what the script has changed, for the last batch.
         return self._try(self._ways())
 
     def _search_in_stream(self, origin: Origin) -> list[Any] | None:
@@ -151,7 +154,7 @@ class _Search:
                 return None if rewind is None else self._try([(None, partial(_both, rewind, prepare))])
 
         for read in (from_present, from_origin):
-            if (batches := read()) is None:
+            if (batches := self._and_ahead(read())) is None:
                 self._restore()
                 continue
             if not (once := self._other_variables()):
@@ -159,13 +162,20 @@ class _Search:
             if not origin.has_changed(data):  # Then it is the process that differs, or an edited script.
                 return batches
             self._restore()
-            batches = read()
+            batches = self._and_ahead(read())
             twice = self._other_variables()
             # One that never comes out alike, as a clock, proves nothing.
             self._spoilt = [name for name in once if once[name] == twice.get(name)]
             if not self._spoilt:
                 return batches
         return None
+
+    def _and_ahead(self, batches: list[Any] | None) -> list[Any] | None:
+        """A stream that had stepped back was further on than its steps, and its variables are from there."""
+        if batches is None or not self._wanted.ahead:
+            return batches
+        self._restore()
+        return batches if self._cursor.read_ahead(self._wanted.ahead) else None
 
     def _other_variables(self) -> dict[str, int]:
         """Those of the stream that are not as they were. If there are any, the boundary has been restored."""

@@ -2,7 +2,7 @@
 
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
@@ -31,10 +31,13 @@ def restore(slot: Slot, data: bytes) -> None:
         _put(slot, codec.from_bytes(data, CPU))
 
 
-@contextmanager
-def swapped(slot: Slot, data: bytes) -> Iterator[None]:
+def swapped(slot: Slot, data: bytes) -> AbstractContextManager[None]:
     """Unlike `restore`, it leaves the object that stands there untouched, and puts that back."""
+    return holding(slot, ABSENT if data == ENCODED_ABSENT else codec.from_bytes(data, CPU))
 
+
+@contextmanager
+def holding(slot: Slot, other: Any) -> Iterator[None]:
     def put(value: Any) -> None:
         if value is ABSENT:
             slot.holder.pop(slot.key, None)
@@ -42,7 +45,7 @@ def swapped(slot: Slot, data: bytes) -> Iterator[None]:
             slot.holder[slot.key] = value
 
     present = slot.holder.get(slot.key, ABSENT)
-    put(ABSENT if data == ENCODED_ABSENT else codec.from_bytes(data, CPU))
+    put(other)
     try:
         yield
     finally:

@@ -11,6 +11,7 @@ from torch.utils.data import get_worker_info
 from closeranks._compat.loaders import pin_memory
 from closeranks.backend.devices import CPU
 from closeranks.state import codec
+from closeranks.state.data import stale_tensors
 from closeranks.state.data.attributes import Attributes
 from closeranks.state.data.batches import Checksum
 from closeranks.state.data.position import PassStart, Values, WorkerState
@@ -24,6 +25,8 @@ class FromWorker:
     nbytes: int
     worker: int
     state: WorkerState
+    problem: str
+    """Why the batch is not the one that the pass's first workers would have made."""
 
     def pin_memory(self) -> "FromWorker":
         """The loader's pinning thread calls this."""
@@ -59,6 +62,7 @@ class WorkerHooks:
         return {"worker_init_fn": self.init, "collate_fn": self.collate, "in_order": True}
 
     def init(self, worker: int) -> None:
+        stale_tensors.watch()
         if self._init is not None:
             self._init(worker)
         if (state := self._at_start.get(worker)) is not None:
@@ -94,7 +98,7 @@ class WorkerHooks:
             except codec.UnsavableError:
                 self._saves_dataset = False
         state = WorkerState(RngState.capture(CPU), self._attributes.generators(), dataset)
-        return FromWorker(batch, checksum.value(), checksum.nbytes, info.id, state)
+        return FromWorker(batch, checksum.value(), checksum.nbytes, info.id, state, stale_tensors.problem())
 
     def _find(self) -> Attributes:
         info: Any = get_worker_info()
