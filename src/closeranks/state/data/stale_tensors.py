@@ -65,6 +65,6 @@ def problem() -> str:
         return ""
     return (
         f"data= cannot be replayed: a worker has read `{_read[0]}`, which the loop has changed in this pass, "
-        "and of which there is no copy from its start: either it did not fit, or the data's own code does not "
-        "name its model or optimizer. Read it in the step, and not in a worker."
+        "and of which there is no copy from its start: either it did not fit, or the data's own code does "
+        "not name its model or optimizer. Read it in the step, and not in a worker."
     )
