@@ -26,8 +26,10 @@ from statistics import median
 from jobs import enter_private_network, read_lines, wait_until
 
 PADDED_SECONDS = 0.25
-ROUND = 40
-"""Steps from one kill to the next. Each comes ten steps after torchrun's checkpoint, which is its mean."""
+ROUND = 60
+KILLED_AFTER = (9, 29, 49)
+"""Steps into a round. Each is ten after torchrun's checkpoint, which is its mean. They are spread, since a
+paced snapshot is due at the start of each round."""
 ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
@@ -101,7 +103,7 @@ def time_a_kill(job):
     wait_until(job.is_ready)
     start = job.kills * ROUND
     job.allow(start + ROUND)
-    while job.reached() < start + 29:
+    while job.reached() < start + KILLED_AFTER[job.kills % len(KILLED_AFTER)]:
         time.sleep(0.005)
     job.kill()
     seconds = wait_until(job.back_after)
