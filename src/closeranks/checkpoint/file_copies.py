@@ -44,7 +44,8 @@ def write(
                     "job writes it anew, what the steps have put there is lost, and the job stops."
                 )
             copies.append(copy)
-    return Files(copies, listed.written, [list(names) for names in listed.temporary], listed.since)
+    temporary = [list(names) for names in listed.temporary]
+    return Files(copies, listed.written, temporary, listed.since, listed.folders, listed.saved)
 
 
 def _path(name: bytes) -> Path:
@@ -87,7 +88,8 @@ def _is_mapped(path: bytes) -> bool:
 
 
 def outputs_of(files: Files) -> Outputs:
-    return Outputs(files.written, [copy.path for copy in files.copies], files.temporary, files.since)
+    changed = [copy.path for copy in files.copies]
+    return Outputs(files.written, changed, files.temporary, files.since, files.folders, files.saved)
 
 
 def put_back(reader: Reader, files: Files) -> list[str]:

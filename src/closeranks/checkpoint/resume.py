@@ -16,7 +16,7 @@ from closeranks.checkpoint.reader import Reader
 from closeranks.checkpoint.schema import Part
 from closeranks.checkpoint.storage import DiskStorage
 from closeranks.control.checkpoints import LOOP_ENDED
-from closeranks.files import outputs
+from closeranks.files import outputs, renamed_folders
 from closeranks.state.protected import LoopEnd, ProtectedState, SmallState
 from closeranks.state.rng import RngState
 
@@ -32,6 +32,8 @@ class Resumer:
         """The checkpoint that was loaded was written after a `break`, so the loop has no more steps."""
         self._state = state
         self._ranks = ranks
+        self._facts: tuple[str, dict[str, int]] = "", {}
+        """Of the checkpoint last loaded: a file of its steps that this set-up has read, and `Part.fixed`."""
         self._seeded = RngState.capture(state.device)
 
     def from_newest(self, steps: list[int], *, must_find_one: bool) -> int:
@@ -75,7 +77,10 @@ class Resumer:
     def _put_files_back(self, step: int) -> None:
         assert self.folder is not None
         with self._reading(step) as reader:
-            lost = file_copies.put_back(reader, self._own_part(reader).files)
+            files = self._own_part(reader).files
+            if reader.manifest.world_size == default_group().size():  # Else a folder may be another rank's.
+                renamed_folders.fill_after_resume(files.folders)
+            lost = file_copies.put_back(reader, files)
         if lost:
             _refuse_if_lacking(
                 self.folder.path_of(step),
@@ -102,6 +107,7 @@ class Resumer:
         small, version = loaded[0]
         self._ranks.on_all(lambda: _refuse_if_lacking(path, small.unrestorable))
         self._state.go_to(step, small)
+        self._check_set_up(path)
         if lost := sorted(set(self._state.not_found)):
             self._ranks.tell(
                 f"The checkpoint holds what this script has no place for: {', '.join(lost[:8])}."
@@ -116,6 +122,19 @@ class Resumer:
                 f"The script left its loop there, so no step is run. To train on, remove {marker}."
             )
         return True
+
+    def _check_set_up(self, path: Path) -> None:
+        """A set-up may have been edited. But it must not differ for having read what the steps wrote."""
+        file, stored = self._facts
+        now = self._state.fixed()
+        names = [name for name, value in stored.items() if now.get(name, value) != value]
+        heard = self._ranks.poll(bool(file) | bool(names) << 1)
+        problem = (
+            f"the set-up has read {file}, which the steps had written, and "
+            f"{', '.join(names[:5]) or 'a value on another rank'} came out otherwise than in the first run. "
+            "Leave resuming to checkpoint_dir=, and let the steps save under another name."
+        )
+        self._ranks.on_all(partial(_refuse_if_lacking, path, problem if file and heard == 3 else ""))
 
     def load(self, step: int) -> SmallState:
         """Put the bulk in place, and return the small state. It does not communicate.
@@ -137,6 +156,8 @@ class Resumer:
         state = self._state
         part = self._own_part(reader)
         old = part.settings
+        is_same_size = reader.manifest.world_size == default_group().size()
+        self._facts = outputs.read_back(part.files.saved), part.fixed if is_same_size else {}
         outputs.inherit(file_copies.outputs_of(part.files))
         settings.check_kinds(state, old, settings_of(state))
         small, notice = checkpoint.load(reader, state, self._ranks.rank, default_group().size(), self._seeded)

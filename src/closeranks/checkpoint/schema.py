@@ -164,6 +164,8 @@ class Files(msgspec.Struct):
     written: list[bytes] = []
     temporary: list[list[bytes]] = []
     since: int = 0
+    folders: list[bytes] = []
+    saved: list[bytes] = []
 
 
 class Part(_PartContents):
@@ -173,6 +175,8 @@ class Part(_PartContents):
     settings: dict[str, bytes] = {}
     """What the script's set-up gave each optimizer and scheduler."""
     files: Files = msgspec.field(default_factory=Files)
+    fixed: dict[str, int] = {}
+    """See `ProtectedState.fixed`."""
 
 
 class Catalog(msgspec.Struct):

@@ -35,6 +35,7 @@ class Contents:
     outline: schema.Outline
     description: Description
     files: schema.Files = field(default_factory=schema.Files)
+    fixed: dict[str, int] = field(default_factory=dict)
 
     @classmethod
     def of(cls, small: SmallState, outline: codec.Outline, description: bytes) -> "Contents":
@@ -65,7 +66,9 @@ def capture(state: ProtectedState, small: SmallState) -> Copy:
         )
         for tensor in live
     ]
-    return Copy(Contents.of(small, outline, describe(state, outline, live)), copies)
+    contents = Contents.of(small, outline, describe(state, outline, live))
+    contents.fixed = state.fixed()
+    return Copy(contents, copies)
 
 
 def write_copy(storage: Storage, rank: int, copy: Copy, called_off: threading.Event | None = None) -> None:
@@ -101,6 +104,7 @@ def write_part(
     )
     part.settings = description.settings
     part.files = contents.files
+    part.fixed = contents.fixed
     large = trees.unfolded(contents.outline.tree)
     for name, value in large.items():
         names = description.names.get(name)

@@ -14,6 +14,7 @@ journal.py       an undo log of files that are made, rewritten, moved and remove
 set_up_files.py  what the set-up writes and the loop removes
 outputs.py       what the set-up writes and the loop changes, for checkpoints to hold
 removals.py      what the set-up removes, for a resume to put back
+renamed_folders.py  folders that another run of the set-up names otherwise
 usage.py         what the loops read and write in stores: databases.py and rows.py for SQLite, shelves.py,
                  hdf5.py and lmdb_stores.py
 """

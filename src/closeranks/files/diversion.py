@@ -44,13 +44,16 @@ class Diversion:
         self.opened: dict[int, tuple[str, int]] = {}
         """For each descriptor that was opened for writing in the overlay, its path and its inode."""
         self.lock = threading.RLock()
+        self.is_meeting_place: Callable[[str], bool] = lambda folder: False
+        """Whether other ranks will look in that folder for what this one writes."""
 
     def _may_be_real(self, path: str) -> bool:
         if self.purpose is Purpose.SET_UP and (not self._is_provisional() or "/.cache/" in path + "/"):
             return True
         # Other programs and native code may be pointed at a temporary folder.
-        is_temporary = is_called_by("tempfile", "closeranks.program.temporary")
-        return is_temporary and os.path.dirname(path) == tempfile.gettempdir()
+        if is_called_by("tempfile", "closeranks.program.temporary"):
+            return os.path.dirname(path) == tempfile.gettempdir() or self.is_meeting_place(path)
+        return self.is_meeting_place(os.path.dirname(path))
 
     def reset(self) -> None:
         """Forget what has been diverted so far."""

@@ -120,6 +120,7 @@ def _open(
         _before_writing(file, is_whole="w" in mode)
     elif is_plain:
         handles.flush_before_reading(file)
+        outputs.note_read(file)
     if not (is_plain and mode.strip("rbt") and is_scripts_call()):
         return real(file, mode, buffering, encoding, errors, newline, closefd, opener)
     is_new = "a" in mode and not os.path.exists(file)
@@ -258,6 +259,7 @@ def _rmtree(real: _Call, path: Any, ignore_errors: bool = False, *args: Any, **k
 def _rename(real: _Call, src: Any, dst: Any, **folders: Any) -> Any:
     _before_writing(dst)
     if (diversion := current()) is None:
+        outputs.note_moved(src, dst)
         return real(src, dst, **folders)
     with _changing(diversion) as overlay:
         source = absolute(src, folders.get("src_dir_fd"))
@@ -305,6 +307,8 @@ def _replace_native(dotted: str, position: int, keyword: str, flags: int, module
         path = args[position] if position < len(args) else kwargs.get(keyword)
         if is_writing(flags):
             _before_writing(path)
+        else:
+            outputs.note_read(path)
         if (diversion := current()) is not None:
             if keyword in kwargs:
                 kwargs[keyword] = _redirected(kwargs[keyword], flags, diversion)

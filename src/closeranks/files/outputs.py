@@ -5,6 +5,7 @@ hold a copy of each, and of what the steps have put into the set-up's temporary 
 """
 
 import os
+import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,7 +14,7 @@ from operator import eq
 
 import msgspec
 
-from closeranks.files import handles
+from closeranks.files import handles, renamed_folders
 from closeranks.files.callers import is_called_by, is_plain_call
 from closeranks.files.diversion import is_rehearsing, is_scripts_call, undiverted
 
@@ -22,6 +23,8 @@ Stamp = tuple[int, int, int]
 _MOST = 256
 """Each snapshot looks at the first so many of a set-up, and at the last."""
 _WRITERS = ("h5py.", "logging.", "tempfile.")
+_MOST_READS = 4096
+_TEMPORARY_NAME = re.compile(r"tmp[a-z0-9_]{8}")
 _TICK_NS = 20_000_000
 """A file's time is read from a coarser clock than Python's."""
 
@@ -34,6 +37,10 @@ class Outputs(msgspec.Struct, array_like=True, frozen=True):
     """For each such folder or file, the names that it has had. That of this run is the last."""
     since: int = 0
     """What is newer in those is the steps'."""
+    folders: list[bytes] = []
+    """That the first set-up made."""
+    saved: list[bytes] = []
+    """The latest files that the script has written since then."""
 
     def paths(self) -> Iterator[bytes]:
         """Of the regular files that a checkpoint must hold."""
@@ -49,6 +56,9 @@ _stamps: dict[bytes, Stamp | None] = {}
 """How each was when a loop opened."""
 _changed: set[bytes] = set()
 _temporary: list[list[bytes]] = []
+_saved: dict[bytes, None] = {}
+_read: set[bytes] = set()
+"""By the first set-up."""
 _since = 0
 _is_in_loop = False
 
@@ -62,19 +72,57 @@ def stamp_of(path: bytes) -> Stamp | None:
 
 def note(path: object, *, is_whole: bool, is_folder: bool) -> None:
     """Something is about to be written at `path`. Unless it `is_whole`, it adds to what is there."""
-    if not isinstance(path, str | bytes | os.PathLike) or (_is_in_loop and not _stamps):
+    if not isinstance(path, str | bytes | os.PathLike) or not is_scripts_call() or is_rehearsing():
         return
     whole = os.path.abspath(os.fsencode(path))
-    if _is_in_loop:
-        if whole in _stamps and is_scripts_call():
-            _changed.add(whole)
-    elif is_scripts_call() and is_plain_call(_WRITERS) and not is_rehearsing():
-        if is_called_by("tempfile"):
-            _temporary.append([whole])
-        elif not is_folder and (is_whole or not os.path.lexists(whole)):
-            _stamps[whole] = None
-            if len(_stamps) > 2 * _MOST:
-                del _stamps[next(islice(_stamps, _MOST, None))]
+    if _since and not is_folder:
+        _note_saved(whole)
+    if _stamps.get(whole) is not None:
+        _changed.add(whole)
+    elif _is_in_loop or not is_plain_call(_WRITERS):
+        return
+    elif is_called_by("tempfile"):
+        _temporary.append([whole])
+    elif is_folder:
+        if not _since:
+            renamed_folders.note_made(whole)
+    elif is_whole or not os.path.lexists(whole):
+        _stamps[whole] = None
+        if len(_stamps) > 2 * _MOST:
+            del _stamps[next(islice(_stamps, _MOST, None))]
+
+
+def _note_saved(path: bytes) -> None:
+    _saved.pop(path, None)
+    _saved[path] = None
+    if len(_saved) > _MOST:
+        del _saved[next(iter(_saved))]
+
+
+def note_read(path: object) -> None:
+    if not _since and len(_read) < _MOST_READS and isinstance(path, str | bytes | os.PathLike):
+        whole = os.path.abspath(os.fsencode(path))
+        if whole not in _stamps and is_scripts_call():
+            _read.add(whole)
+
+
+def note_moved(source: object, target: object) -> None:
+    is_named = isinstance(source, str | bytes | os.PathLike) and isinstance(target, str | bytes | os.PathLike)
+    if not _since and is_named and is_scripts_call() and not is_rehearsing():
+        renamed_folders.note_moved(*(os.path.abspath(os.fsencode(each)) for each in (source, target)))  # type: ignore[arg-type]
+
+
+def is_fresh_temporary(folder: str) -> bool:
+    """Whether some rank has made it by `mkdtemp` since the first loop opened, or is about to."""
+    if not _TEMPORARY_NAME.fullmatch(os.path.basename(folder)):
+        return False
+    is_set_ups = any(names[-1] == os.fsencode(folder) for names in _temporary)
+    return not os.path.isdir(folder) or (not is_set_ups and os.stat(folder).st_ctime_ns > _since)
+
+
+def read_back(saved: list[bytes]) -> str:
+    """One of these files of an earlier run's steps, if this run's set-up has read it."""
+    return os.fsdecode(next((path for path in saved if path in _read), b""))
 
 
 def note_taken_over(fresh: bytes, path: bytes) -> None:
@@ -104,13 +152,16 @@ def listed() -> Outputs:
     """The handles must have been flushed."""
     with undiverted():
         _changed.update(path for path in _stamps.keys() - _changed if stamp_of(path) != _stamps[path])
-    return Outputs(list(_stamps) if _changed else [], sorted(_changed), _temporary, _since)
+    written = list(_stamps) if _changed else []
+    return Outputs(written, sorted(_changed), _temporary, _since, renamed_folders.made(), list(_saved))
 
 
 def inherit(earlier: Outputs) -> None:
     """From the process that had this seat before."""
     global _since
     _changed.update(_stamps.keys() & earlier.changed)
+    for path in earlier.saved:
+        _note_saved(path)
     _since = min(_since, earlier.since or _since)
     for names in _temporary:
         names[:] = next((old for old in earlier.temporary if old[-1] == names[-1]), names)

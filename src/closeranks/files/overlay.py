@@ -55,6 +55,8 @@ class Overlay:
         self._numbers = count()
         self.unprotected: list[tuple[float, float]] = []
         """A file that last changed within one of these spans of time counts as private."""
+        self.makes_folders = False
+        """For code that has run before, when another rank had made a folder that is gone by now."""
 
     def __bool__(self) -> bool:
         return bool(self._backing)
@@ -111,6 +113,8 @@ class Overlay:
     def _place_for(self, path: str) -> str:
         """A private place that is free, for what is to appear at `path`."""
         parent = os.path.dirname(path)
+        if self.makes_folders and self._find(parent) is None:
+            os.mkdir(self.for_creating(parent))
         if not os.path.isdir(self._existing(parent)):
             raise _error(errno.ENOTDIR, path)
         is_free = os.path.isdir(parent) and not os.path.lexists(path)

@@ -18,7 +18,8 @@ from closeranks.files.diversion import is_scripts_call, undiverted
 from closeranks.files.overlay import SCRATCH, absolute
 from closeranks.files.undo import FLAG_BYTES, MOST_BYTES
 
-_MOST_FILES = 10_000
+_MOST_FILES = 100_000
+_FLAG_SUFFIXES = ("", ".flag", ".lock", ".pid")
 _copies: dict[str, tuple[int, str]] = {}
 """By path, when it was last written, and its copy if there was room for one."""
 _held = 0
@@ -28,7 +29,7 @@ _began = time.time_ns()
 
 
 def is_watching() -> bool:
-    return not _is_over and len(_copies) < _MOST_FILES
+    return not _is_over
 
 
 @cache
@@ -52,14 +53,13 @@ def note(name: object, dir_fd: int | None) -> None:
 
 
 def _is_flag(path: str, size: int) -> bool:
-    with open(path, "rb") as file:
-        return size <= FLAG_BYTES and len(file.read().splitlines()) <= 1
+    return not size or (size <= FLAG_BYTES and os.path.splitext(path)[1] in _FLAG_SUFFIXES)
 
 
 def _keep(path: str, size: int) -> str:
     """A larger one would keep the room that the script may be making."""
     global _held
-    if _held + size > MOST_BYTES:
+    if _held + size > MOST_BYTES or len(_copies) >= _MOST_FILES:
         return ""
     _held += size
     with suppress(OSError):

@@ -121,5 +121,6 @@ def assemble(storage: Storage, step: int, pieces: Sequence[Piece], earlier_loops
 
         contents = writer.Contents.of(index.small, index.outline, index.keys)
         contents.files = piece.files
+        contents.fixed = index.fixed
         writer.write_part(storage, rank, contents, piece.written, tensor_at)
     seal(storage, step, len(pieces), earlier_loops)

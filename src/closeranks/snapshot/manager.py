@@ -363,6 +363,7 @@ class Snapshots:
                 small, outline, offsets, shares, self._parted, checkpoint.describe(state, outline, bulk)
             )
             index.surroundings = Surroundings.capture(self._peers.rank)
+            index.fixed = state.fixed()
             pending = _Pending(checksums, _Progress.COPYING, outline.layouts, began, slot=slot, end=end)
             pending.index = msgspec.msgpack.encode(index)
         pending.left_at = time.monotonic()

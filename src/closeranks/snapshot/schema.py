@@ -40,6 +40,8 @@ class Index(msgspec.Struct, array_like=True):
     keys: bytes = b""
     """What a checkpoint needs besides, so that one can be made without the script."""
     surroundings: Surroundings = msgspec.field(default_factory=Surroundings)
+    fixed: dict[str, int] = {}
+    """For a checkpoint that is made of this; see `ProtectedState.fixed`."""
 
 
 def write_index(file: int, start: int, index: bytes, checksums: Sequence[int], balance: int) -> int:

@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 
 from closeranks._compat import kernels
-from closeranks.files import handles, journal, outputs, set_up_files
+from closeranks.files import handles, journal, outputs, renamed_folders, set_up_files
 from closeranks.files.diversion import undiverted
 from closeranks.files.outputs import Outputs
 from closeranks.files.overlay import SCRATCH
@@ -37,6 +37,7 @@ class Surroundings(msgspec.Struct, array_like=True, frozen=True):
             handles.rewind(rank, self.files, {os.fsdecode(path): mark for path, mark in self.logs.items()})
         except LostFileError as error:
             raise UnrestorableError(f"the job cannot go back: {error}") from None
+        renamed_folders.fill_in_newcomer(self.outputs.folders, self.outputs.since)
         outputs.inherit(self.outputs)
 
     def restore(self, rank: int) -> None:

@@ -307,6 +307,11 @@ class ProtectedState:
         """The live tensors and arrays that the set-up made and no entry holds, by name."""
         return {} if self.finder is None else self.finder.constants()
 
+    def fixed(self) -> dict[str, int]:
+        """By name, samples of what no restore would change. They show if two set-ups differ."""
+        found = {} if self.finder is None else self.finder.fixed()
+        return found if self.steps is None else {"the number of steps": int(self.steps), **found}
+
     def read_values(self) -> None:
         """Those are final. From here on, a change to one is the loop's."""
         if self.finder is not None:

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from closeranks.checkpoint.errors import LaterLoopError
 from closeranks.checkpoint.stopping import fail_at_exit
-from closeranks.files import handles, interception, trackers
+from closeranks.files import handles, interception, outputs, trackers
 from closeranks.files.diversion import Diversion, Purpose, diverting, owe_folders
 from closeranks.state.protected import LoopEnd, ProtectedState
 from closeranks.training import tensor_reads
@@ -68,11 +68,16 @@ class LoopSequence:
 
     def divert_writes(self) -> None:
         """Until the next loop. The last stretch may fill a cache that this host lacks, but no other file:
-        that could be a checkpoint of the wrong weights."""
+        that could be a checkpoint of the wrong weights.
+
+        Ranks that pass together may exchange files in a temporary folder.
+        """
         interception.install()
         diversion = Diversion(
             Purpose.PASSING if self.is_behind else Purpose.SET_UP, is_provisional=lambda: True
         )
+        diversion.overlay.makes_folders = True
+        diversion.is_meeting_place = outputs.is_fresh_temporary
         self._stretch.enter_context(diverting(diversion))
         self._stretch.callback(owe_folders, diversion)
         self._stretch.callback(handles.reconnect_all, diversion)
@@ -84,7 +89,8 @@ class LoopSequence:
             f"closeranks: the job was to go on in the script's loop number {len(self._ahead) + 1}, but the "
             f"script ended after {len(self.ends)}. On the way there, the code between two loops runs again "
             "before the weights are loaded, and it has decided by them in a way that was not recorded, as by "
-            "a library's call or a tensor's shape. Decide that inside a loop.",
+            "a library's call or a tensor's shape. Decide that inside a loop. Or the script resumes from a "
+            "file of its own as well: leave that to checkpoint_dir=.",
             file=sys.stderr,
             flush=True,
         )

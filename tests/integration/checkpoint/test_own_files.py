@@ -11,10 +11,11 @@ from closeranks.checkpoint import Folder
 from tests.support.harness import Run
 
 SCRIPT = Path(__file__).parent / "scripts" / "own_files.py"
+EPOCHS = SCRIPT.with_name("own_files_in_epochs.py")
 
 
-def launched(work, name, *arguments, status=0):
-    with Run(work / name, SCRIPT, work, *arguments, ranks=2, spares=0) as run:
+def launched(work, name, *arguments, status=0, script=SCRIPT):
+    with Run(work / name, script, work, *arguments, ranks=2, spares=0) as run:
         assert run.wait() == status, run.output
     return run.output
 
@@ -60,6 +61,21 @@ def test_a_damaged_copy_sends_the_job_to_the_checkpoint_before(calm, tmp_path):
         copy.write_bytes(copy.read_bytes()[::-1])
     assert "at step 6" in launched(tmp_path, "second")
     assert files_of(tmp_path) == calm
+
+
+def test_with_a_loop_for_each_epoch(tmp_path):
+    launched(tmp_path / "calm", "only", script=EPOCHS)
+    launched(tmp_path / "rough", "first", "--lose", "--stop", script=EPOCHS, status=143)
+    launched(tmp_path / "rough", "second", script=EPOCHS)
+    assert files_of(tmp_path / "rough") == files_of(tmp_path / "calm")
+
+
+def test_a_set_up_that_builds_on_what_the_steps_saved_is_refused(tmp_path):
+    launched(tmp_path, "first", "--stop", "--warm", script=EPOCHS, status=143)
+    output = launched(tmp_path, "second", "--warm", script=EPOCHS, status=1)
+    assert "model.pt, which the steps had written, and `reference.weight`" in output
+    (Folder(tmp_path / "checkpoints").path_of(8) / "resume-anyway").touch()
+    launched(tmp_path, "third", "--warm", script=EPOCHS)
 
 
 def test_without_the_launcher(tmp_path):

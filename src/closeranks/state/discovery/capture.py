@@ -384,6 +384,8 @@ class Capture:
         if recipes.is_image(value):
             self._spend(value.width * value.height)
             return ["image", value.mode, value.size, value.tobytes(), value.getpalette()]
+        if kind is np.lib.npyio.NpzFile and (remade := self._remade(value, where)):
+            return remade
         if recipes.is_log(value):
             return ["logger", value.name]
         if recipes.is_open_file(value) and (offset := iterators.offset_in(value)) != -1:
@@ -452,7 +454,7 @@ class Capture:
             return ["spent"] if iterators.is_spent(value) else self._refuse(where, iterators.ADVICE)
         if self._baseline.facets.is_service(value):
             return self._service(value, where)
-        is_wrapper = isinstance(value, DistributedDataParallel) or internals.is_fsdp(kind)
+        is_wrapper = issubclass(kind, DistributedDataParallel) or internals.is_fsdp(kind)
         shell = None if isinstance(value, type) else recipes.shell_of(value)
         is_known = kind in self._baseline or (values.name_of(kind) and kind.__module__ != "__main__")
         if shell is not None and is_later:
@@ -479,14 +481,20 @@ class Capture:
                 has_moved = facet.read(value) != before[1] if before else facet.read(value)
                 if has_moved and not self._around.is_trusted(holder_of(where)):
                     return self._refuse(where, facet.refusal)
-        if (arguments := plumbing.arguments_of(value)) is not None:
-            encoded = [self.value(each, where) for each in arguments]
-            return self._object(value, ["plumbing", plumbing.name_of(value), encoded], where)
+        if remade := self._remade(value, where):
+            return remade
         is_needed = isinstance(value, values.LostWorker) or plumbing.takes_work(value)
         is_new = plumbing.takes_work(value) and value not in self._around.later
         if is_new and plumbing.is_served(value) and not self._is_made_again(where):
             self.lost_workers[self.name(where)] = value
         return [*SERVICE, self.name(where)] if is_needed else SERVICE
+
+    def _remade(self, value: Any, where: Where) -> Any:
+        """None unless `plumbing` can make it again."""
+        if (arguments := plumbing.arguments_of(value)) is None:
+            return None
+        encoded = [self.value(each, where) for each in arguments]
+        return self._object(value, ["plumbing", plumbing.name_of(value), encoded], where)
 
     def _is_made_again(self, where: Where) -> bool:
         """Whether a newcomer has in its place what the set-up had, such as None. See `Restore._put`."""

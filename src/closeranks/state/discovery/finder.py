@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
+from heapq import nlargest
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ from closeranks.state.discovery.baseline import Baseline, Change, extended
 from closeranks.state.discovery.capture import Capture, Surroundings, holder_of
 from closeranks.state.discovery.edits import of_mapping
 from closeranks.state.discovery.loggers import Loggers
-from closeranks.state.discovery.memory import Extent, Memory, spare_host_memory
+from closeranks.state.discovery.memory import Extent, Memory, Watched, spare_host_memory
 from closeranks.state.discovery.part import Part, is_trained
 from closeranks.state.discovery.patches import Patches
 from closeranks.state.discovery.placement import SMALL_BYTES, Bulk, PackedLists, Placement
@@ -30,6 +31,7 @@ from closeranks.state.discovery.schema import Changes, UnrestorableError
 from closeranks.state.discovery.scope import Reach, Scope
 from closeranks.state.discovery.values import lost_worker
 
+_SAMPLED_CONSTANTS = 32
 _NAMED_CONSTANTS = 10_000
 _UNREDUCED = (
     "FSDP2 holds gradients that it has not reduced, from one step into the next. Accumulate within one step: "
@@ -84,6 +86,7 @@ class Finder:
         self._prefetchers = prefetchers.Search()
         self._workers: dict[str, Any] = {}
         self._earlier_workers: dict[str, Any] = {}
+        self._largest: dict[str, Watched] | None = None
 
     def close(self) -> None:
         """Let go of the script's objects, so that Python closes a file that the script has left open."""
@@ -278,6 +281,22 @@ class Finder:
             (each for each in self._memory.own if each.can_be_set), key=lambda each: -each.owner.nbytes
         )
         return {self._baseline.name_of(each.owner): each.contents for each in own[:_NAMED_CONSTANTS]}
+
+    def fixed(self) -> dict[str, int]:
+        """The checksums of the largest constants, and the whole numbers in the running code's variables."""
+        assert self._baseline is not None and self._memory is not None
+        if self._largest is None:
+            own = (each for each in self._memory.own if each.can_be_set)
+            largest = nlargest(_SAMPLED_CONSTANTS, own, key=lambda each: each.owner.nbytes)
+            self._largest = {self._baseline.name_of(each.owner): each for each in largest}
+        found = {
+            f"`{name}`": each.checksum
+            for name, each in self._largest.items()
+            if each.checksum is not None and not each.has_changed and not each.has_moved
+        }
+        for _, frame in roots.users_frames(self.scope):
+            found |= {f"`{name}`": number for name, number in roots.whole_numbers(frame)}
+        return found
 
     def room(self) -> dict[str, Tensor]:
         """The large tensors of the set-up that a restore may fill directly, by their names in the bulk."""

@@ -21,6 +21,9 @@ from multiprocessing.pool import Pool, ThreadPool
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from numpy import load
+from numpy.lib.npyio import NpzFile
+
 from closeranks.files import shelves, usage
 from closeranks.state.discovery import loggers, prefetchers, queues, stores, threads
 
@@ -88,6 +91,12 @@ def _of_shelf(shelf: Any) -> _Arguments:
     return [path, shelf._protocol, shelf.writeback] if (path := shelves.path_of(shelf)) else None
 
 
+def _of_arrays(arrays: Any) -> _Arguments:
+    """What `np.load` returns for an `.npz` file, which it reads an array at a time."""
+    path = getattr(arrays.fid, "name", None)
+    return [path, arrays.allow_pickle] if isinstance(path, str) and Path(path).exists() else None
+
+
 def _of_executor(executor: Any) -> _Arguments:
     """In Python 3.14 a thread pool's initializer is out of sight, so that one counts as having one."""
     if getattr(executor, "_initializer", True) or vars(executor).get("_shutdown"):
@@ -124,6 +133,9 @@ _KINDS = {
     "logging.handlers.MemoryHandler": _Kind(
         lambda lines: [lines.level, lines.capacity, lines.flushLevel, lines.target, lines.flushOnClose],
         _memory_handler,
+    ),
+    f"{NpzFile.__module__}.NpzFile": _Kind(
+        _of_arrays, lambda path, may_unpickle: load(path, None, may_unpickle)
     ),
     "sqlite3.Connection": _Kind(_of_connection, _connection),
     "sqlite3.Cursor": _Kind(

@@ -4,13 +4,14 @@ import gc
 import inspect
 import re
 import sys
+from argparse import Namespace
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from importlib import import_module
 from itertools import islice
-from types import FrameType, FunctionType, ModuleType
+from types import FrameType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -151,6 +152,17 @@ def users_frames(scope: Scope) -> Iterator[tuple[str, FrameType]]:
         name = f"function {module}.{frame.f_code.co_qualname}"
         seen[name] += 1
         yield name if seen[name] == 1 else f"{name} {seen[name]}", frame
+
+
+def whole_numbers(frame: FrameType) -> Iterator[tuple[str, int]]:
+    """Those of 63 bits in its variables, and in the parsed arguments among them."""
+    is_function = frame.f_code.co_flags & inspect.CO_OPTIMIZED
+    for name, value in list((cpython.read_locals(frame) if is_function else frame.f_globals).items()):
+        is_parsed = type(value) in (Namespace, SimpleNamespace)
+        named = {f"{name}.{key}": each for key, each in vars(value).items()} if is_parsed else {name: value}
+        yield from (
+            (key, each) for key, each in named.items() if type(each) is int and each.bit_length() < 64
+        )
 
 
 def look_ahead() -> None:

@@ -31,6 +31,8 @@ optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 out = args.work / "out"
 timed = args.work / "timed" / f"{time.time_ns()}-{job.rank}"
 timed.mkdir(parents=True)
+own = args.work / f"rank-{'ab'[job.rank]}-{os.getpid()}"
+own.mkdir()
 scratch = tempfile.TemporaryDirectory()
 if job.rank == 0:
     shutil.rmtree(out / "samples", ignore_errors=True)
@@ -64,6 +66,8 @@ for step in job.steps(12, checkpoint_dir=args.work / "checkpoints", checkpoint_e
         loss = model(torch.full((1, 4), 0.1 * (step.index + job.rank))).square().mean()
         loss.backward()
         optimizer.step()
+    (timed / f"part-{step.index}.json").write_text(str(loss.item()))
+    (own / f"part-{step.index}").write_text(str(loss.item()))
     if step.index == 2:
         best_path = Path(scratch.name, f"step-{step.index}.pt")
         torch.save(model.state_dict(), best_path)
@@ -75,7 +79,7 @@ for step in job.steps(12, checkpoint_dir=args.work / "checkpoints", checkpoint_e
             file.write(f"{step.index}\n")
         with h5py.File(out / "curves.h5", "a") as curves:
             curves["loss"][step.index] = loss.item()
-        (out / "samples" / f"{step.index}.txt").write_text(f"{loss.item()}\n" * 3)
+        (out / "samples" / f"{step.index}.txt").write_text(f"{loss.item()}\n")
         if step.index < 4:
             history = json.loads((out / "history.json").read_text())
             (out / "history.json").write_text(json.dumps([*history, loss.item()]))
@@ -86,4 +90,5 @@ if job.rank == 0:
     bests = [out / "best.pt", timed / "best.pt", best_path, Path(scratch.name, "step-2.pt")]
     with h5py.File(out / "curves.h5") as curves:
         found = [curves["loss"][:].tolist(), *(torch.load(path)["module.weight"].tolist() for path in bests)]
+    found += [[path.read_text() for path in sorted(folder.glob("part-*"))] for folder in (timed, own)]
     (out / "result.json").write_text(json.dumps(found))
