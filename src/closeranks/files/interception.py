@@ -5,6 +5,7 @@ go past all this, except for the writers that `_NATIVE` lists.
 """
 
 import builtins
+import inspect
 import io
 import os
 import shutil
@@ -13,7 +14,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial, wraps
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from closeranks._util.imports import Replacement, after_import, replace_everywhere
@@ -59,6 +60,7 @@ _NATIVE = (
 
 def _before_writing(path: Any, *, is_whole: bool = True, is_folder: bool = False) -> None:
     make_owed_folder(path)
+    noting.note_temporary(path)
     set_up_files.note(path)
     outputs.note(path, is_whole=is_whole, is_folder=is_folder)
 
@@ -348,6 +350,14 @@ def _replacements() -> Iterator[Replacement]:
     yield Replacement(shutil, "rmtree", partial(noting.journaled, noting.note_rmtree, _rmtree))
 
 
+def _redirect_closers() -> None:
+    """A temporary file is removed by the `os.unlink` that one of its closer's methods took as a default."""
+    for method in map(inspect.unwrap, vars(vars(tempfile)["_TemporaryFileCloser"]).values()):
+        if isinstance(method, FunctionType) and method.__defaults__:
+            real = inspect.unwrap(os.unlink)
+            method.__defaults__ = tuple(os.unlink if each is real else each for each in method.__defaults__)
+
+
 @cache
 def watch_stores() -> None:
     """For the life of the process. A job that another launcher has started needs only this part."""
@@ -365,6 +375,7 @@ def install() -> None:
     assert isinstance(builtins.open, Replacement)
     # It tries each folder by writing to it, under a lock that an overlay would wait for.
     vars(tempfile)["_get_default_tempdir"] = undiverted()(vars(tempfile)["_get_default_tempdir"])
+    _redirect_closers()
     trackers.install()
     watch_stores()
     after_import("logging.handlers", handlers.guard)

@@ -118,9 +118,10 @@ class Journal:
         linked = sum(entry.size for entry in self._entries if entry.is_linked)
         return shutil.disk_usage(self._folder).free > _ROOM_FACTOR * (linked + size)
 
-    def _add_made(self, path: str) -> None:
+    def _add_made(self, path: str, *, is_no_flag: bool = False) -> None:
         now = time.monotonic_ns()
-        self._add(Entry(now, Act.MADE, path, was_sought=path in self._sought, is_of_failure=self.is_failing))
+        is_no_flag = is_no_flag or self.is_failing
+        self._add(Entry(now, Act.MADE, path, was_sought=path in self._sought, is_no_flag=is_no_flag))
 
     def _check_no_flag(self, path: str) -> None:
         if path in self._flags:
@@ -149,6 +150,11 @@ class Journal:
             self._add_made(path)
         else:
             self._add(Entry(time.monotonic_ns(), Act.TOUCHED, path, was_sought=path in self._sought))
+
+    def making_temporary(self, path: str) -> None:
+        """No later attempt will come to the same name."""
+        if not os.path.lexists(path):
+            self._add_made(path, is_no_flag=True)
 
     def reading(self, path: str) -> None:
         self.seeking(path)
@@ -226,7 +232,7 @@ class Journal:
             self._add(Entry(time.monotonic_ns(), Act.STEP, ""))
 
     def _is_flag(self, entry: Entry, made: set[str], listed: set[str]) -> bool:
-        if entry.is_of_failure or os.path.dirname(entry.path) in made:
+        if entry.is_no_flag or os.path.dirname(entry.path) in made:
             return False
         if entry.act == Act.MADE and not entry.was_sought and os.path.dirname(entry.path) in listed:
             return False

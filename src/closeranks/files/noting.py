@@ -1,10 +1,12 @@
 """Tells the journal what a call of `open`, `os` or `shutil` is about to do."""
 
 import os
+import tempfile
 from collections.abc import Callable
 from typing import Any
 
 from closeranks.files import journal
+from closeranks.files.callers import is_called_by, is_plain_call
 from closeranks.files.diversion import undiverted
 from closeranks.files.journal import Journal
 from closeranks.files.overlay import absolute
@@ -69,6 +71,15 @@ def _note_rename(log: Journal, src: Any, dst: Any, **folders: Any) -> None:
     target = _full(dst, folders.get("dst_dir_fd"))
     if source is not None and target is not None:
         log.moving(source, target)
+
+
+def note_temporary(path: Any) -> None:
+    """If `tempfile` is making it among the script's own files, as a draft. Its removal needs no undoing."""
+    if (log := journal.active()) is None or not is_called_by("tempfile") or not is_plain_call(("tempfile.",)):
+        return
+    with undiverted():
+        if (name := _full(path)) is not None and os.path.dirname(name) != tempfile.gettempdir():
+            log.making_temporary(name)
 
 
 def journaled(note: _Call, call: _Call, real: _Call, /, *args: Any, **kwargs: Any) -> Any:

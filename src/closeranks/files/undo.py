@@ -48,7 +48,7 @@ class Entry(NamedTuple):
     """Whether `other` is the file itself, under a second name."""
     was_sought: bool = False
     """Whether the script had asked if it was there."""
-    is_of_failure: bool = False
+    is_no_flag: bool = False
     proof: str = ""
 
     @property

@@ -77,6 +77,8 @@ def test_libraries_write_and_read_back_and_leave_nothing(folder):
         with tempfile.NamedTemporaryFile(dir=".", delete=False) as draft:
             draft.write(b"new")
         os.replace(draft.name, "best.txt")
+        with tempfile.NamedTemporaryFile(dir=".") as passing:
+            passing.write(b"gone as it closes")
         assert torch.load("copy/deep/w.pt").tolist() == [1, 1]
         assert safetensors.load_file("copy/w.safetensors")["w"].numel() == 3
         assert np.load("copy/y.npz")["a"].size == 4

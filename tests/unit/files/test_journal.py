@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import tempfile
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -64,6 +65,14 @@ def history_by_replace(index):
     os.replace("all.tmp", "all.pt")
 
 
+def drafts(index):
+    with tempfile.NamedTemporaryFile("w", dir=".", delete=False) as draft:
+        draft.write(str(index))
+    os.replace(draft.name, "last")
+    Path(folder := tempfile.mkdtemp(dir="."), "weights").write_text(LARGE)
+    os.rename(folder, f"step{index}")
+
+
 def rotation(index):
     os.makedirs(f"step{index}/shards")
     Path(f"step{index}/shards/weights").write_text(LARGE)
@@ -102,7 +111,7 @@ def in_place(index):
 @pytest.mark.parametrize("is_lost", [False, True])
 @pytest.mark.parametrize("back_to", [0, 3])
 @pytest.mark.parametrize(
-    "step", [history, history_by_replace, rotation, previous, numbered, late_logs, in_place]
+    "step", [history, history_by_replace, drafts, rotation, previous, numbered, late_logs, in_place]
 )
 def test_a_habit(tmp_path, step, back_to, is_lost):
     assert run(tmp_path / "rough", step, back_to, is_lost=is_lost) == run(tmp_path / "calm", step)
