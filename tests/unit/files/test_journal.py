@@ -1,9 +1,9 @@
 """Steps that are run again leave the files that an undisturbed run does."""
 
 import json
+import mailbox
 import os
 import shutil
-import tempfile
 import tempfile
 from pathlib import Path
 
@@ -197,14 +197,14 @@ def test_flags_and_the_files_of_other_libraries_stay():
     Path("armed").write_text("yes")
     marks = mark_logs(), journal.mark(0)
     Path("empty").write_text("")
-    folder = tempfile.mkdtemp(dir=".")
+    mailbox.Maildir("letters")
     Path("earlier").write_text("1")
     journal.step_begins()
     Path("killed").write_text("at step 1")
     Path("armed").unlink()
     Path("half").write_text(LARGE)
     go_back(marks, is_lost=True)
-    assert set(os.listdir()) == {"scratch", "empty", "killed", os.path.basename(folder)}
+    assert set(os.listdir()) == {"scratch", "empty", "killed", "letters"}
 
 
 def test_old_copies_are_let_go(tmp_path):
