@@ -4,11 +4,12 @@ import atexit
 import hashlib
 import os
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from types import MappingProxyType
 
+from closeranks.checkpoint.errors import reason_of
 from closeranks.checkpoint.folder import Folder
 from closeranks.checkpoint.reader import BLOCK_BYTES, Reader
 from closeranks.checkpoint.schema import FileCopy, Files
@@ -17,10 +18,10 @@ from closeranks.files import outputs, removals
 from closeranks.files.outputs import Outputs, Stamp
 
 _ROOM_SHARE = 0.1
-"""Of the disk's free space, at most, for one file. The state itself matters more."""
+"""Of the disk's free space, at most, for one file."""
 _digests: dict[bytes, tuple[Stamp | None, str]] = {}
 """A file that has not changed since the last checkpoint is not read again."""
-_too_large: set[bytes] = set()
+_reported: set[bytes] = set()
 
 
 def write(
@@ -32,18 +33,22 @@ def write(
     """The files as they are now, but for those that had only `sizes` at the checkpoint's step."""
     copies = []
     for path in listed.paths():
-        with suppress(FileNotFoundError):
+        copy = FileCopy(path, 0)
+        try:
             size = _path(path).stat().st_size
-            copy = FileCopy(path, min(size, sizes.get(path, size)))
-            if copy.size <= shutil.disk_usage(draft.path.parent).free * _ROOM_SHARE:
-                _store(draft, copy)
-            elif path not in _too_large:
-                _too_large.add(path)
+            copy.size = min(size, sizes.get(path, size))
+            _store(draft, copy)
+        except FileNotFoundError:
+            continue
+        except OSError as error:  # The state matters more, so the save goes on.
+            copy.digest = ""
+            if path not in _reported:
+                _reported.add(path)
                 say(
-                    f"Checkpoints have no room for a copy of {os.fsdecode(path)}. If the set-up of a resumed "
-                    "job writes it anew, what the steps have put there is lost, and the job stops."
+                    f"A checkpoint could not take a copy of {os.fsdecode(path)}: {reason_of(error)}. If the "
+                    "set-up of a resumed job writes it anew, the steps' work is lost, and the job stops."
                 )
-            copies.append(copy)
+        copies.append(copy)
     temporary = [list(names) for names in listed.temporary]
     return Files(copies, listed.written, temporary, listed.since, listed.folders, listed.saved)
 
@@ -58,7 +63,7 @@ def _blocks(copy: FileCopy) -> Iterator[bytes]:
             yield file.read(min(BLOCK_BYTES, copy.size - offset))
 
 
-def _digest(blocks: Iterator[bytes], pass_on: Callable[[bytes], object] = len) -> str:
+def _digest(blocks: Iterable[bytes], pass_on: Callable[[bytes], object] = len) -> str:
     hashed = hashlib.sha256()
     for block in blocks:
         hashed.update(block)
@@ -67,19 +72,36 @@ def _digest(blocks: Iterator[bytes], pass_on: Callable[[bytes], object] = len) -
 
 
 def _store(draft: DiskStorage, copy: FileCopy) -> None:
-    stamp = outputs.stamp_of(copy.path)
-    known, copy.digest = _digests.get(copy.path, (None, ""))
-    if stamp is None or known != stamp or copy.size <= BLOCK_BYTES or _is_mapped(copy.path):
-        copy.digest = _digest(_blocks(copy))
-        _digests[copy.path] = stamp, copy.digest
     folder = Folder(draft.path.parent)
-    draft.path.mkdir(parents=True, exist_ok=True)
-    for step in folder.steps()[-1:] if copy.size > BLOCK_BYTES else ():
-        with suppress(OSError):
-            os.link(folder.path_of(step) / copy.name, draft.path / copy.name)
-    with suppress(FileExistsError), draft.create(copy.name, exclusive=True) as file:
-        if _digest(_blocks(copy), file.write) != copy.digest:
-            raise OSError(f"{os.fsdecode(copy.path)} changed while it was being copied")
+    if copy.size > shutil.disk_usage(folder.path).free * _ROOM_SHARE:
+        raise OSError("the disk has too little room")
+    blocks: Iterable[bytes] = _blocks(copy)
+    if copy.size <= BLOCK_BYTES:
+        blocks = list(blocks)  # Once, since a thread may be rewriting it.
+        copy.size = sum(map(len, blocks))
+        copy.digest = _digest(blocks)
+    else:
+        copy.digest = _digest_of_large(copy)
+        draft.path.mkdir(exist_ok=True)
+        for step in folder.steps()[-1:]:
+            with suppress(OSError):
+                os.link(folder.path_of(step) / copy.name, draft.path / copy.name)
+    try:
+        with suppress(FileExistsError), draft.create(copy.name, exclusive=True) as file:
+            if _digest(blocks, file.write) != copy.digest:
+                raise OSError("it changed meanwhile")
+    except OSError:
+        (draft.path / copy.name).unlink(missing_ok=True)
+        raise
+
+
+def _digest_of_large(copy: FileCopy) -> str:
+    stamp = outputs.stamp_of(copy.path)
+    known, digest = _digests.get(copy.path, (None, ""))
+    if stamp is None or known != stamp or _is_mapped(copy.path):
+        digest = _digest(_blocks(copy))
+        _digests[copy.path] = stamp, digest
+    return digest
 
 
 def _is_mapped(path: bytes) -> bool:

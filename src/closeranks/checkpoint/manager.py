@@ -335,15 +335,11 @@ class CheckpointManager:
         with self.excused("copying state for a checkpoint"):
             dcp.preload()
             copy = checkpoint.capture(self._state, small())
-            try:
-                copy.contents.files = file_copies.write(draft, outputs.listed(), say=self._ranks.say)
-            except OSError as error:
-                save.work.set_exception(error)
+            copy.contents.files = file_copies.write(draft, outputs.listed(), say=self._ranks.say)
             self._ranks.poll(0)  # No rank changes a file that another is still copying.
         if self._rank == 0:
             self._writer.submit(self._remove_drafts)
-        if not save.work.done():
-            save.work = self._writer.submit(checkpoint.write_copy, draft, self._rank, copy, save.called_off)
+        save.work = self._writer.submit(checkpoint.write_copy, draft, self._rank, copy, save.called_off)
 
     def _remove_drafts(self) -> None:
         """In the writer's thread, so the other ranks may have begun the next draft meanwhile."""

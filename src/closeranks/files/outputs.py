@@ -7,10 +7,12 @@ hold a copy of each, and of what the steps have put into the set-up's temporary 
 import os
 import re
 import time
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import islice
 from operator import eq
+from threading import current_thread, main_thread
 
 import msgspec
 
@@ -56,7 +58,7 @@ _stamps: dict[bytes, Stamp | None] = {}
 """How each was when a loop opened."""
 _changed: set[bytes] = set()
 _temporary: list[list[bytes]] = []
-_saved: dict[bytes, None] = {}
+_saved: OrderedDict[bytes, None] = OrderedDict()
 _read: set[bytes] = set()
 """By the first set-up."""
 _since = 0
@@ -79,7 +81,7 @@ def note(path: object, *, is_whole: bool, is_folder: bool) -> None:
         _note_saved(whole)
     if _stamps.get(whole) is not None:
         _changed.add(whole)
-    elif _is_in_loop or not is_plain_call(_WRITERS):
+    elif _is_in_loop or current_thread() is not main_thread() or not is_plain_call(_WRITERS):
         return
     elif is_called_by("tempfile"):
         _temporary.append([whole])
@@ -96,7 +98,7 @@ def _note_saved(path: bytes) -> None:
     _saved.pop(path, None)
     _saved[path] = None
     if len(_saved) > _MOST:
-        del _saved[next(iter(_saved))]
+        _saved.popitem(last=False)
 
 
 def note_read(path: object) -> None:
@@ -134,8 +136,12 @@ def note_taken_over(fresh: bytes, path: bytes) -> None:
 @contextmanager
 def in_loop() -> Iterator[None]:
     global _is_in_loop, _since
+    if is_rehearsing():
+        yield
+        return
     handles.flush_all()
     with undiverted():
+        renamed_folders.forget_missing()
         _temporary[:] = [names for names in _temporary if os.path.exists(names[-1])]
         for path in [path for path in _stamps if not os.path.isfile(path) and path not in _changed]:
             del _stamps[path]

@@ -70,7 +70,7 @@ def _keep(path: str, size: int) -> str:
 def put_back(since: int) -> list[str]:
     """Those that were written after `since` and have not been made anew. Returns the ones that are lost."""
     with undiverted():
-        newer = {path: copy for path, (at, copy) in _copies.items() if at > since}
+        newer = {path: copy for path, (at, copy) in _copies.copy().items() if at > since}
         missing = {path: copy for path, copy in newer.items() if not os.path.lexists(path)}
         for path, copy in missing.items():
             if copy:
@@ -82,7 +82,7 @@ def put_back(since: int) -> list[str]:
 def forget() -> None:
     global _is_over
     _is_over = True
-    if any(copy for _, copy in _copies.values()):
+    if any(copy for _, copy in _copies.copy().values()):
         with undiverted():
             shutil.rmtree(_folder(), ignore_errors=True)
     _copies.clear()

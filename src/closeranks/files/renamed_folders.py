@@ -28,6 +28,10 @@ def note_moved(source: bytes, target: bytes) -> None:
         _moved.append((source, target))
 
 
+def forget_missing() -> None:
+    _made[:] = filter(os.path.isdir, _made)
+
+
 def made() -> list[bytes]:
     return _made
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from closeranks.checkpoint import Folder
+from closeranks.files.undo import MOST_BYTES
 from tests.support.harness import Run
 
 SCRIPT = Path(__file__).parent / "scripts" / "own_files.py"
@@ -61,6 +62,13 @@ def test_a_damaged_copy_sends_the_job_to_the_checkpoint_before(calm, tmp_path):
         copy.write_bytes(copy.read_bytes()[::-1])
     assert "at step 6" in launched(tmp_path, "second")
     assert files_of(tmp_path) == calm
+
+
+def test_a_file_that_is_too_large_to_keep_stops_the_resume_by_name(tmp_path):
+    launched(tmp_path, "first", "--stop=term", status=143)
+    with (tmp_path / "out" / "samples" / "video.bin").open("wb") as file:
+        file.truncate(MOST_BYTES + 1)
+    assert "samples/video.bin, which the steps had written" in launched(tmp_path, "second", status=1)
 
 
 def test_with_a_loop_for_each_epoch(tmp_path):
