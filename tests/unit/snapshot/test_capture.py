@@ -94,7 +94,11 @@ def test_frozen_weights_are_not_copied_again_while_their_checksum_stands(device)
 def test_a_write_just_after_the_boundary_never_gets_into_a_snapshot(may_stage):
     rank = Rank([torch.rand(1 << 24, device=GPU) for _ in range(4)], GPU, may_stage=may_stage)
     outcomes = []
+    rank.capture().finish()  # These two load their kernels, which would make the host wait for the device.
+    rank.tensors[0].neg_().add_(1)
     for _ in range(2):
+        with torch.cuda.stream(rank.copier.stream):  # So that the write is sure to come before the copy.
+            torch.cuda._sleep(4_000_000_000)
         torch.cuda._sleep(50_000_000)
         rank.tensors[0] += 1  # The update before the boundary is still queued.
         before = [tensor.clone() for tensor in rank.tensors]

@@ -1,6 +1,7 @@
 """The communicator for an accelerator: NCCL or XCCL, with Gloo beside it for CPU tensors."""
 
 import threading
+import time
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -17,6 +18,9 @@ from closeranks.backend.communicators.streams import StreamQueue
 from closeranks.backend.operations import Kind, Operation
 from closeranks.backend.work import Work
 
+_CALL_SECONDS = 0.2
+"""NCCL allows no abort beside another call. One that lasts longer is blocked, and only the abort ends it."""
+
 
 class DeviceCommunicator(Communicator):
     def __init__(self, spec: CommunicatorSpec) -> None:
@@ -24,6 +28,8 @@ class DeviceCommunicator(Communicator):
         torch.accelerator.set_device_index(self._device.index)
         self._recoverable = spec.recoverable
         self._abort_once = threading.Lock()
+        self._calls: list[None] = []
+        """An item for each that is under way."""
         self._is_gloo_lazy = spec.recoverable and not spec.options.for_cpu
         gloo = LazyGloo if self._is_gloo_lazy else GlooCommunicator
         self._side = gloo(replace(spec, store=dist.PrefixStore("cpu", spec.store)))
@@ -49,9 +55,14 @@ class DeviceCommunicator(Communicator):
         self._queue = StreamQueue(self._device, timeout, priority=library.stream_priority)
 
     def issue(self, operation: Operation, work: Work) -> None:
-        library = self._library
-        if library is None:
-            return
+        self._calls.append(None)
+        try:
+            if (library := self._library) is not None:
+                self._issue(library, operation, work)
+        finally:
+            self._calls.pop()
+
+    def _issue(self, library: DeviceLibrary, operation: Operation, work: Work) -> None:
         if operation.kind is Kind.BARRIER:
             operation = self._barrier(operation)
         if operation.on_cpu:
@@ -113,6 +124,9 @@ class DeviceCommunicator(Communicator):
     def _abort(self) -> None:
         library, self._library = self._library, None
         if library is not None:
+            deadline = time.monotonic() + _CALL_SECONDS
+            while self._calls and time.monotonic() < deadline:
+                time.sleep(0.001)
             torch.accelerator.set_device_index(self._device.index)
             with suppress(RuntimeError):  # It has failed already, and nobody is left to tell.
                 library.abort()
