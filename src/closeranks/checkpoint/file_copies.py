@@ -4,6 +4,7 @@ import atexit
 import hashlib
 import os
 import shutil
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -117,11 +118,11 @@ def outputs_of(files: Files) -> Outputs:
 def put_back(reader: Reader, files: Files) -> list[str]:
     """What this run's set-up has overwritten or removed. Returns the files that are lost."""
     earlier = outputs_of(files)
-    targets = outputs.successors(earlier, earlier.changed)
+    targets = outputs.successors(earlier)
     wanted = [copy for copy in files.copies if copy.path in targets]
     kept = [copy for copy in wanted if copy.digest]
-    for copy in kept:
-        _digest(reader.blocks(copy))
+    for copy in kept:  # The reader checks each, before any file is touched.
+        deque(reader.blocks(copy), maxlen=0)
     for copy in kept:
         path = _path(targets[copy.path])
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from closeranks import checkpoint
 from closeranks._compat.default_group import default_group
@@ -13,7 +14,7 @@ from closeranks.checkpoint.description import settings_of
 from closeranks.checkpoint.errors import CheckpointError, DamagedError, LaterLoopError
 from closeranks.checkpoint.folder import Folder
 from closeranks.checkpoint.reader import Reader
-from closeranks.checkpoint.schema import Part
+from closeranks.checkpoint.schema import Manifest, Part
 from closeranks.checkpoint.storage import DiskStorage
 from closeranks.control.checkpoints import LOOP_ENDED
 from closeranks.files import outputs, renamed_folders
@@ -21,6 +22,12 @@ from closeranks.state.protected import LoopEnd, ProtectedState, SmallState
 from closeranks.state.rng import RngState
 
 _RESUME_ANYWAY = "resume-anyway"
+
+
+class _Loaded(NamedTuple):
+    small: SmallState
+    manifest: Manifest
+    part: Part
 
 
 class Resumer:
@@ -32,8 +39,6 @@ class Resumer:
         """The checkpoint that was loaded was written after a `break`, so the loop has no more steps."""
         self._state = state
         self._ranks = ranks
-        self._facts: tuple[str, dict[str, int]] = "", {}
-        """Of the checkpoint last loaded: a file of its steps that this set-up has read, and `Part.fixed`."""
         self._seeded = RngState.capture(state.device)
 
     def from_newest(self, steps: list[int], *, must_find_one: bool) -> int:
@@ -101,18 +106,19 @@ class Resumer:
     def _resume_from(self, step: int) -> bool:
         assert self.folder is not None
         path = self.folder.path_of(step)
-        loaded: list[tuple[SmallState, int]] = []
+        loaded: list[_Loaded] = []
         if not self._ranks.on_all(lambda: loaded.append(self._load(step))):
             return False
-        small, version = loaded[0]
+        small, manifest, part = loaded[0]
         self._ranks.on_all(lambda: _refuse_if_lacking(path, small.unrestorable))
         self._state.go_to(step, small)
-        self._check_set_up(path)
+        self._check_set_up(path, manifest, part)
+        outputs.inherit(file_copies.outputs_of(part.files))
         if lost := sorted(set(self._state.not_found)):
             self._ranks.tell(
                 f"The checkpoint holds what this script has no place for: {', '.join(lost[:8])}."
             )
-        if version == 1:
+        if manifest.version == 1:
             self._ranks.tell(settings.unadopted(self._state, settings_of(self._state)))
         self.loop_was_left = bool(self._ranks.from_first_rank((path / LOOP_ENDED).exists))
         self._ranks.tell(f"Resumed from {path}, at step {step}.")
@@ -123,9 +129,10 @@ class Resumer:
             )
         return True
 
-    def _check_set_up(self, path: Path) -> None:
+    def _check_set_up(self, path: Path, manifest: Manifest, part: Part) -> None:
         """A set-up may have been edited. But it must not differ for having read what the steps wrote."""
-        file, stored = self._facts
+        file = outputs.read_back(part.files.saved)
+        stored = part.fixed if manifest.world_size == default_group().size() else {}
         now = self._state.fixed()
         names = [name for name, value in stored.items() if now.get(name, value) != value]
         heard = self._ranks.poll(bool(file) | bool(names) << 1)
@@ -142,23 +149,20 @@ class Resumer:
         On `DamagedError` the checkpoint has been named and set aside, and the state is a mix of two.
         """
         assert self.folder is not None
-        small, _ = self._load(step)
+        small, _, part = self._load(step)
+        outputs.inherit(file_copies.outputs_of(part.files))
         self.loop_was_left = (self.folder.path_of(step) / LOOP_ENDED).exists()
         return small
 
-    def _load(self, step: int) -> tuple[SmallState, int]:
-        """With the checkpoint's version."""
+    def _load(self, step: int) -> _Loaded:
         with self._reading(step) as reader:
-            return self.load_from(reader), reader.manifest.version
+            part = self._own_part(reader)
+            return _Loaded(self.load_from(reader), reader.manifest, part)
 
     def load_from(self, reader: Reader) -> SmallState:
         """`load`, from a checkpoint that need not be in the folder."""
         state = self._state
-        part = self._own_part(reader)
-        old = part.settings
-        is_same_size = reader.manifest.world_size == default_group().size()
-        self._facts = outputs.read_back(part.files.saved), part.fixed if is_same_size else {}
-        outputs.inherit(file_copies.outputs_of(part.files))
+        old = self._own_part(reader).settings
         settings.check_kinds(state, old, settings_of(state))
         small, notice = checkpoint.load(reader, state, self._ranks.rank, default_group().size(), self._seeded)
         self._ranks.tell(notice)

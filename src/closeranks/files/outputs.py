@@ -72,11 +72,17 @@ def stamp_of(path: bytes) -> Stamp | None:
     return None
 
 
+def _of_script(path: object) -> bytes:
+    """The whole path, if it is one and the script really uses it. Else it is empty."""
+    if isinstance(path, str | bytes | os.PathLike) and is_scripts_call() and not is_rehearsing():
+        return os.path.abspath(os.fsencode(path))
+    return b""
+
+
 def note(path: object, *, is_whole: bool, is_folder: bool) -> None:
     """Something is about to be written at `path`. Unless it `is_whole`, it adds to what is there."""
-    if not isinstance(path, str | bytes | os.PathLike) or not is_scripts_call() or is_rehearsing():
+    if not (whole := _of_script(path)):
         return
-    whole = os.path.abspath(os.fsencode(path))
     if _since and not is_folder:
         _note_saved(whole)
     if _stamps.get(whole) is not None:
@@ -102,16 +108,13 @@ def _note_saved(path: bytes) -> None:
 
 
 def note_read(path: object) -> None:
-    if not _since and len(_read) < _MOST_READS and isinstance(path, str | bytes | os.PathLike):
-        whole = os.path.abspath(os.fsencode(path))
-        if whole not in _stamps and is_scripts_call():
-            _read.add(whole)
+    if not _since and len(_read) < _MOST_READS and (whole := _of_script(path)) and whole not in _stamps:
+        _read.add(whole)
 
 
 def note_moved(source: object, target: object) -> None:
-    is_named = isinstance(source, str | bytes | os.PathLike) and isinstance(target, str | bytes | os.PathLike)
-    if not _since and is_named and is_scripts_call() and not is_rehearsing():
-        renamed_folders.note_moved(*(os.path.abspath(os.fsencode(each)) for each in (source, target)))  # type: ignore[arg-type]
+    if not _since and (old := _of_script(source)) and (new := _of_script(target)):
+        renamed_folders.note_moved(old, new)
 
 
 def is_fresh_temporary(folder: str) -> bool:
@@ -173,12 +176,12 @@ def inherit(earlier: Outputs) -> None:
         names[:] = next((old for old in earlier.temporary if old[-1] == names[-1]), names)
 
 
-def successors(earlier: Outputs, paths: list[bytes]) -> dict[bytes, bytes]:
-    """For those of an earlier run's `paths` that this run's set-up has written anew, where it has."""
+def successors(earlier: Outputs) -> dict[bytes, bytes]:
+    """For those of an earlier run's changed files that this run's set-up has written anew, where it has."""
     fresh = _stamps.keys() - {*earlier.written}
     roots = {old[-1]: new[-1] for old, new in _paired(earlier)}
     found = {}
-    for path in paths:
+    for path in earlier.changed:
         root = next((root for root in roots if (path + b"/").startswith(root + b"/")), None)
         if root is not None:
             found[path] = roots[root] + path.removeprefix(root)
