@@ -6,6 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from closeranks import checkpoint
 from closeranks._compat.default_group import default_group
 from closeranks.checkpoint import convert, file_copies, settings
@@ -113,7 +115,8 @@ class Resumer:
         self._ranks.on_all(lambda: _refuse_if_lacking(path, small.unrestorable))
         self._state.go_to(step, small)
         self._check_set_up(path, manifest, part)
-        outputs.inherit(file_copies.outputs_of(part.files))
+        # This run's set-up is newer than that one's steps, and must not pass for their work.
+        outputs.inherit(replace(file_copies.outputs_of(part.files), since=0))
         if lost := sorted(set(self._state.not_found)):
             self._ranks.tell(
                 f"The checkpoint holds what this script has no place for: {', '.join(lost[:8])}."

@@ -37,6 +37,9 @@ scratch = tempfile.TemporaryDirectory()
 if job.rank == 0:
     shutil.rmtree(out / "samples", ignore_errors=True)
     (out / "samples").mkdir(parents=True)
+    shutil.rmtree(args.work / "shards", ignore_errors=True)
+    (args.work / "shards").mkdir()
+    (args.work / "shards" / f"{time.time_ns()}.bin").write_text("made anew by each set-up")
     (out / "appended.csv").unlink(missing_ok=True)
     (out / "STOP").unlink(missing_ok=True)
     (out / "history.json").write_text("[]")
@@ -91,4 +94,5 @@ if job.rank == 0:
     with h5py.File(out / "curves.h5") as curves:
         found = [curves["loss"][:].tolist(), *(torch.load(path)["module.weight"].tolist() for path in bests)]
     found += [[path.read_text() for path in sorted(folder.glob("part-*"))] for folder in (timed, own)]
+    found.append(len(list((args.work / "shards").iterdir())))
     (out / "result.json").write_text(json.dumps(found))
